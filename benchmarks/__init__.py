@@ -1,0 +1,1 @@
+"""Speed and calibration benchmarks; run each with ``python -m benchmarks.NAME``."""
