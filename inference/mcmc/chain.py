@@ -1,0 +1,160 @@
+"""One chain: the memory that the native sampler works in, and a snapshot of its state."""
+
+from typing import Protocol
+
+import numpy as np
+
+from inference.mcmc import layout
+from inference.mcmc.kernel import advance
+from inference.mcmc.metric import fit_space_size
+from inference.mcmc.simd import LANES
+from inference.mcmc.state import ChainState, Metric, Run, Settings
+from inference.mcmc.warmup import schedule
+
+_MAX_SUBSPACE = 512
+_HISTORY_DOUBLES = 2**22  # a window of draws is thinned to about this size
+
+
+class Density(Protocol):
+    """C functions `int32 f(position, value, gradient, workspace)` of a log density."""
+
+    size: int
+    address: int
+    fallback_address: int  # called where the first gives GUARD_FAILED
+    cost: float  # rough processor cycles of one call
+
+    def new_workspace(self) -> np.ndarray: ...
+
+
+def _aligned_zeros(count: int) -> np.ndarray:
+    """Zeros that start on a cache line and share none with another thread's data."""
+    memory = np.zeros(count + 2 * LANES)
+    start = -(memory.ctypes.data // 8) % LANES
+    return memory[start : start + count]
+
+
+def _carve(sizes: dict[str, int]) -> dict[str, np.ndarray]:
+    """Aligned arrays of the given sizes, cut from one allocation."""
+    lengths = [-(-size // LANES) * LANES for size in sizes.values()]
+    memory, arrays, start = _aligned_zeros(sum(lengths)), {}, 0
+    for (name, size), length in zip(sizes.items(), lengths, strict=True):
+        arrays[name] = memory[start : start + size]
+        start += length
+    return arrays
+
+
+class Chain:
+    """Continues from `state`, with room for `draws` draws after any warm-up that is left."""
+
+    def __init__(self, density: Density, state: ChainState, settings: Settings, draws: int) -> None:
+        size = self._size = density.size
+        width = self._width = -(-size // LANES) * LANES
+        self._density = density  # owns the machine code
+        self._start = state
+        warming = state.iteration < settings.warmup
+        plan, capacity = schedule(settings.warmup, int(np.clip(_HISTORY_DOUBLES // width, 32, 512)))
+        max_subspace = min(size, _MAX_SUBSPACE, max(LANES, _HISTORY_DOUBLES // width))
+        rank = max(max_subspace, len(state.metric.weights))
+        self._arrays = arrays = _carve(
+            {
+                "record": layout.CHAIN.itemsize // 8,
+                "value": 1,
+                "points": 2 * layout.POINT_SLOTS * width,
+                "vectors": 4 * width,
+                "ones": width,
+                "scale": width,
+                "momenta": 4 * (settings.max_depth + 1) * width,
+                "weights": rank + layout.DIRECTION_BLOCK,
+                "basis": (rank + layout.DIRECTION_BLOCK) * width,
+                "history": warming * 2 * capacity * width,
+                "fit_space": warming * fit_space_size(width, capacity, max_subspace),
+            }
+        )
+        self._records = arrays.pop("record").view(layout.CHAIN)
+        arrays["workspace"] = density.new_workspace()
+        arrays["schedule"] = plan
+        arrays["draws"] = np.empty((draws, size))
+        arrays["statistics"] = np.empty((draws, layout.STATISTIC_COUNT))
+
+        metric = state.metric
+        arrays["ones"][:] = 1.0
+        arrays["scale"][:size] = metric.scale
+        arrays["weights"][: len(metric.weights)] = metric.weights
+        arrays["basis"].reshape(-1, width)[: len(metric.basis), :size] = metric.basis
+        first_stored = max(state.iteration, settings.warmup)
+        self._until = first_stored + draws
+        self._record = self._records[0]
+        for name, value in {
+            **{name: array.ctypes.data for name, array in arrays.items()},
+            "density": density.address,
+            "fallback": density.fallback_address,
+            "gradient_cost": density.cost,
+            "size": size,
+            "width": width,
+            "max_depth": settings.max_depth,
+            "warmup": settings.warmup,
+            "target_accept": settings.target_accept,
+            "capacity": capacity,
+            "max_subspace": max_subspace,
+            "first_stored": first_stored,
+            "iteration": state.iteration,
+            "warmup_steps": state.warmup_steps,
+            "step_size": state.step_size,
+            "metric": layout.METRIC_NAMES.index(metric.kind),
+            "rank": len(metric.weights),
+        }.items():
+            self._record[name] = value
+        self.move_to(state.position, state.random)
+
+    def move_to(self, position: np.ndarray, random: np.ndarray) -> None:
+        """Set the position and the random words, keeping the tuning."""
+        self._position()[:] = position
+        for name, word in zip(layout.RANDOM_WORDS, random, strict=True):
+            self._record[name] = word
+
+    def run(self) -> None:
+        """Iterate until the draws are made, `stop` is called or the density fails. Frees the GIL."""
+        advance(self._records, self._until)
+
+    def step(self) -> dict[str, float]:
+        """Make one transition, stored in place of the first draw, and give its statistics."""
+        self._record["first_stored"] = self.iteration
+        advance(self._records, self.iteration + 1)
+        return dict(zip(layout.STATISTICS, self._arrays["statistics"][0].tolist(), strict=True))
+
+    def stop(self) -> None:
+        """Make `run` return after its current gradient. Any thread may call this."""
+        self._record["stop"] = 1
+
+    @property
+    def iteration(self) -> int:
+        return int(self._record["iteration"])
+
+    def state(self) -> ChainState:
+        record, arrays, size = self._record, self._arrays, self._size
+        rank = int(record["rank"])
+        rows = size if record["metric"] == layout.DENSE else rank
+        metric = Metric(
+            kind=layout.METRIC_NAMES[record["metric"]],
+            scale=arrays["scale"][:size].copy(),
+            basis=arrays["basis"].reshape(-1, self._width)[:rows, :size].copy(),
+            weights=arrays["weights"][:rank].copy(),
+        )
+        return ChainState(
+            position=self._position().copy(),
+            random=np.array([record[name] for name in layout.RANDOM_WORDS], np.uint64),
+            metric=metric,
+            step_size=float(record["step_size"]),
+            iteration=self.iteration,
+            warmup_steps=int(record["warmup_steps"]),
+        )
+
+    def result(self) -> Run:
+        """The finished draws. An unfinished warm-up is dropped: it repeats exactly from its start."""
+        count = max(0, self.iteration - int(self._record["first_stored"]))
+        state = self.state() if self.iteration >= self._record["warmup"] else self._start
+        return Run(state, self._arrays["draws"][:count], self._arrays["statistics"][:count])
+
+    def _position(self) -> np.ndarray:
+        start = 2 * int(self._record["slot"]) * self._width
+        return self._arrays["points"][start : start + self._size]
