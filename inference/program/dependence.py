@@ -1,0 +1,176 @@
+"""Follow which tensors depend on latents, and refuse the ways of losing that link."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inference.program.errors import ModelError, at_index, first_index
+
+CONTINUOUS, DISCRETE, PARAMETER, NEGATIVE_DATA, DETACHED_ALIAS = 1, 2, 4, 8, 16
+LATENT = CONTINUOUS | DISCRETE
+
+_LIBRARIES = ("torch", "pyro", "gpytorch", "linear_operator", "inference")
+_PLUMBING = ("torch.overrides", "torch.functional", "torch._tensor")
+_TO_NUMBER = {"item", "__float__", "__complex__"}
+_TO_ARRAY = {"tolist", "numpy", "__array__", "__dlpack__"}
+_TO_BRANCH = {"__bool__", "__int__", "__index__", "item", "equal", "allclose", "is_nonzero"}
+_COPIES_NO_VALUES = {
+    *("zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like"),
+    *("new_zeros", "new_ones", "new_empty", "new_full", "new_tensor", "new"),
+}
+_SECOND_GIVES_FORM = {"type_as", "to", "expand_as", "view_as", "reshape_as"}
+_IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+
+
+def tensors_in(values: Any) -> Iterator[Tensor]:
+    """The tensors in nested lists and tuples."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+def writes_in_place(name: str) -> bool:
+    """Whether the torch function called `name` changes its first argument."""
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def calling_frame() -> FrameType:
+    """The frame that called the torch function now being intercepted."""
+    frame = sys._getframe(1)
+    while frame.f_code.co_name != "__torch_function__" and frame.f_back:
+        frame = frame.f_back
+    while frame.f_back and (
+        frame.f_code.co_name == "__torch_function__" or module_of(frame) in _PLUMBING
+    ):
+        frame = frame.f_back
+    return frame
+
+
+def module_of(frame: FrameType) -> str:
+    """Name of the module whose code runs in `frame`."""
+    return frame.f_globals.get("__name__", "")
+
+
+def is_user_code(frame: FrameType) -> bool:
+    """Whether `frame` belongs to the model rather than to a library beneath it."""
+    return module_of(frame).partition(".")[0] not in _LIBRARIES
+
+
+def _refuse(problem: str) -> ModelError:
+    frame = calling_frame()
+    while frame.f_back and not is_user_code(frame):
+        frame = frame.f_back
+    return ModelError(f"{frame.f_code.co_filename}, line {frame.f_lineno}: {problem}")
+
+
+class Dependence:
+    """The sources of each tensor in one run of a model, as a union of the flags above."""
+
+    def __init__(self) -> None:
+        # Holding each tensor keeps its id from being reused.
+        self._sources: dict[int, tuple[Tensor, int]] = {}
+        self.branches = False
+        self.bytes = 0
+
+    def mark(self, tensor: Tensor, sources: int) -> None:
+        """Add to the sources of `tensor`."""
+        if id(tensor) not in self._sources and tensor._base is None:
+            self.bytes += 8 * tensor.numel()
+        self._sources[id(tensor)] = tensor, sources | self.of(tensor)
+
+    def of(self, tensor: Tensor) -> int:
+        """The sources of `tensor`, including any written into the tensor that it views."""
+        sources = PARAMETER if tensor.requires_grad else 0
+        for key in (id(tensor), id(tensor._base)):
+            if key in self._sources:
+                sources |= self._sources[key][1]
+        return sources
+
+    def of_all(self, values: Any) -> int:
+        """The union of the sources of the tensors in nested lists."""
+        sources = 0
+        for tensor in tensors_in(values):
+            sources |= self.of(tensor)
+        return sources
+
+    def check_data_attribute(self, name: str, args: tuple[Any, ...], result: Any) -> None:
+        """Refuse reading or setting `.data` with a latent, and remember other aliases."""
+        if self.of_all(args) & CONTINUOUS and (name == "__set__" or is_user_code(calling_frame())):
+            raise _refuse(
+                "`.data` cuts the gradient of a latent. Use the tensor itself; to give a "
+                "module's weight a prior, make it a pyro.nn.PyroSample."
+            )
+        if isinstance(result, Tensor):
+            self.mark(result, DETACHED_ALIAS | self.of(args[0]))
+
+    def check_call(self, name: str, args: tuple[Any, ...], dtype: torch.dtype) -> None:
+        """Refuse a call that would cut a latent's gradient or misread data."""
+        if not args or not isinstance(args[0], Tensor):
+            return
+        first = args[0]
+        if name in _TO_ARRAY or name in _TO_NUMBER or name in _TO_BRANCH:
+            sources = self.of(first)
+            if not sources & LATENT or not is_user_code(calling_frame()):
+                return
+            if sources & CONTINUOUS and (
+                name in _TO_ARRAY or (name in _TO_NUMBER and first.is_floating_point())
+            ):
+                raise _refuse(
+                    f"a value that depends on a latent leaves torch through {name.strip('_')}(), "
+                    "which cuts its gradient. Keep it a tensor: use torch.exp for math.exp or "
+                    "numpy.exp, and torch.stack to build vectors."
+                )
+            self.branches = True
+        elif name == "__getitem__":
+            for index in tensors_in(args[1:]):
+                if self.of(index) & NEGATIVE_DATA and (index < 0).any():
+                    where = first_index(index < 0)
+                    raise _refuse(
+                        f"data used as an index holds {int(index[where])}{at_index(where)}, which "
+                        "would count from the end; pandas codes a missing category as -1. Drop "
+                        "those rows or give them a valid code."
+                    )
+        elif writes_in_place(name):
+            written = args[2:] if name == "__setitem__" else args[1:]
+            if not any(
+                t.is_floating_point() and self.of(t) & CONTINUOUS for t in tensors_in(written)
+            ):
+                return
+            if self.of(first) & DETACHED_ALIAS:
+                raise _refuse(
+                    "a latent is written into a tensor's `.data`, which cuts its gradient. Use "
+                    "the latent directly, or make the weight a pyro.nn.PyroSample."
+                )
+            if first.dtype != dtype and first.dtype != torch.float64:
+                raise _refuse(
+                    f"a latent is written into a {first.dtype} tensor, which rounds it. Create "
+                    "that tensor inside the model with torch.zeros(shape)."
+                )
+
+    def propagate(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Pass the sources of a call's inputs on to its outputs."""
+        if name == "broadcast_tensors":
+            for source, output in zip(tensors_in(args), result, strict=True):
+                if self.of(source):
+                    self.mark(output, self.of(source))
+            return
+        in_place = writes_in_place(name)
+        if not in_place and not isinstance(result, Tensor | tuple | list):
+            return
+        if name in _COPIES_NO_VALUES:
+            args = args[1:]
+        elif name in _SECOND_GIVES_FORM:
+            args = args[:1]
+        sources = self.of_all((args, list(kwargs.values()))) & ~DETACHED_ALIAS
+        if not sources:
+            return
+        for output in tensors_in(args[:1] if in_place else (result,)):
+            self.mark(output, sources)
+            if in_place and output._base is not None:
+                self.mark(output._base, sources)

@@ -1,0 +1,50 @@
+"""How a model is refused, and which of its exceptions only mean zero density."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+
+import torch
+
+
+class ModelError(ValueError):
+    """A model, its data or a request about it cannot give a right answer."""
+
+
+def check_names(given: Iterable[str], known: Iterable[str], what: str) -> None:
+    """Refuse any name in `given` that is not `known`; `what` says where it came from."""
+    names = dict.fromkeys(known)
+    for name in [given] if isinstance(given, str) else given:
+        if name in names:
+            continue
+        nearest = difflib.get_close_matches(str(name), names, n=1, cutoff=0.5)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        listed = ", ".join(map(repr, list(names)[:10])) + (", ..." if len(names) > 10 else "")
+        raise ModelError(f"Unknown name {name!r} in {what}.{hint} Valid names: {listed or 'none'}.")
+
+
+def is_rejection(error: BaseException) -> bool:
+    """Whether `error` says that a point has zero density, as opposed to a fault in the model."""
+    # linear_operator's errors are matched by name so that GPyTorch need not be imported.
+    if isinstance(error, torch.linalg.LinAlgError) or type(error).__name__ in (
+        "NotPSDError",
+        "NanError",
+    ):
+        return True
+    if type(error) is not ValueError or error.__traceback__ is None:
+        return False
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = frame.f_globals.get("__name__", "")
+    return module.startswith(("torch.distributions", "pyro.distributions")) and not any(
+        word in str(error).partition("\n")[0] for word in ("broadcast", "must match", "Either")
+    )
+
+
+def first_index(flags: torch.Tensor) -> tuple[int, ...]:
+    """The index of the first true entry."""
+    return tuple(flags.nonzero()[0].tolist())
+
+
+def at_index(index: tuple[int, ...]) -> str:
+    """' at index [2, 0]', or nothing for a scalar."""
+    return f" at index {list(index)}" if index else ""

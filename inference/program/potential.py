@@ -1,0 +1,414 @@
+"""A model's log density as a function of one unconstrained vector."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inference.program.arguments import as_tensor, prepare_arguments
+from inference.program.density import DensityRun, EnumeratedRun, LikelihoodRun, ValuesRun
+from inference.program.elimination import Elimination, evaluate, finite
+from inference.program.errors import ModelError, check_names, is_rejection
+from inference.program.inspection import Inspection, inspect_model
+from inference.program.scopes import PYRO_LOCK, seeded
+from inference.program.sites import Message, Site
+from inference.program.transforms import bijection
+from inference.program.vectorise import chunk_size, map_draws
+
+
+class Potential:
+    """The log joint density of a model over its continuous latents, in float64.
+
+    A *position* is a vector of `size` unconstrained values. Discrete latents are summed out.
+    `log_density`, `site_values` and `pointwise_log_likelihood` are pure torch functions.
+
+    Attributes:
+        sites: Every site's description, in order.
+        slices: Where each continuous latent lies in a position.
+        discrete_sites: Names of the latents that are summed out.
+        noise_size: Number of uniforms that `site_values` needs to draw those.
+        observed_data: The value of each observed site.
+        params: The fixed values of the model's `pyro.param`s, for a result to carry.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        args, kwargs = prepare_arguments(args, kwargs, torch.float64)
+        self.inspection = inspect_model(model, args, kwargs, dtype=torch.float64)
+        self.sites = self.inspection.sites
+        self.observed_data = self.inspection.observed_data
+        self.params = {n: self.inspection.program.params[n] for n in self.inspection.free_params}
+        latents = [self.sites[name] for name in self.inspection.names("latent")]
+        _check_sites(self.inspection)
+        self.device = latents[0].value.device if latents else torch.device("cpu")
+        self._shapes = self.inspection.unconstrained_shapes
+        self._sizes = [math.prod(shape) for shape in self._shapes.values()]
+        self.size = sum(self._sizes)
+        ends = np.cumsum(self._sizes).tolist()
+        self.slices = {
+            name: slice(end - size, end)
+            for name, size, end in zip(self._shapes, self._sizes, ends, strict=True)
+        }
+        self.discrete_sites = [site.name for site in latents if site.discrete]
+        self._noise_sizes = [math.prod(self.sites[n].batch_shape) for n in self.discrete_sites]
+        self.noise_size = sum(self._noise_sizes)
+        self._idle: dict[str, Tensor] = {}
+        self._bytes_per_draw = self.inspection.bytes_per_run
+        with seeded(2**31):
+            self._verify()
+
+    def log_density(self, position: Tensor) -> Tensor:
+        """Log joint plus log-Jacobian: (size,) to a scalar. Invalid points may raise."""
+        run = self._density_run(self._split(position))
+        terms = [*run.terms.values(), *run.jacobians]
+        if isinstance(run, EnumeratedRun):
+            terms += Elimination(run.variables, run.factors).terms
+        return torch.stack(terms).sum() if terms else position.new_zeros(())
+
+    def value_and_gradient(self, position: Tensor) -> tuple[Tensor, Tensor]:
+        """`log_density` and its gradient; minus infinity and zeros at an invalid point."""
+        position = position.detach().requires_grad_()
+        try:
+            with torch.enable_grad():
+                value = self.log_density(position)
+            if math.isfinite(value.item()):
+                if not value.requires_grad:
+                    return value, torch.zeros_like(position)
+                (gradient,) = torch.autograd.grad(value, position, materialize_grads=True)
+                return value.detach(), gradient
+        except Exception as error:
+            if not is_rejection(error):
+                raise
+        return position.new_full((), -math.inf), torch.zeros_like(position)
+
+    def site_values(self, position: Tensor, noise: Tensor | None = None) -> dict[str, Tensor]:
+        """Latent and deterministic sites on their natural scale.
+
+        Discrete latents, and deterministic sites that depend on them, are included only if
+        `noise` is given: `noise_size` uniforms on [0, 1), which draw them from their posterior.
+        """
+        pieces, states = self._split(position), None
+        if noise is not None and self.discrete_sites:
+            enumerated = self._enumerate(pieces)
+            variables = enumerated.variables
+            parts = zip(self.discrete_sites, noise.split(self._noise_sizes), strict=True)
+            uniforms = {name: part.reshape(variables[name].batch_shape) for name, part in parts}
+            states = Elimination(variables, enumerated.factors).draw(uniforms)
+        run = ValuesRun(self.inspection, pieces, states)
+        run.run()
+        return {
+            name: value
+            for name, value in run.values.items()
+            if name in self.sites and (states or not self.sites[name].follows_discrete)
+        }
+
+    def draw_discrete(
+        self, positions: np.ndarray | Tensor, seed: int | None = None
+    ) -> dict[str, np.ndarray]:
+        """For positions (draws, size), the sites that `site_values` gives only with noise."""
+
+        def draw(position: Tensor, noise: Tensor) -> dict[str, Tensor]:
+            values = self.site_values(position.to(self.device), noise)
+            return {name: v for name, v in values.items() if self.sites[name].follows_discrete}
+
+        results: dict[str, np.ndarray] = {}
+        step = chunk_size(8 * self.noise_size)
+        with seeded(seed):
+            for start in range(0, len(positions), step):
+                rows = positions[start : start + step]
+                noise = torch.rand(len(rows), self.noise_size, dtype=torch.float64)
+                block = map_draws(
+                    draw, [rows, noise.to(self.device)], bytes_per_draw=self._bytes_per_draw
+                )
+                for name, values in block.items():
+                    if name not in results:
+                        results[name] = np.empty((len(positions), *values.shape[1:]), values.dtype)
+                    results[name][start : start + step] = values
+        return results
+
+    def pointwise_log_likelihood(self, position: Tensor) -> dict[str, Tensor]:
+        """Log-likelihood of each unmasked observation; axes are `Site.pointwise_dims`.
+
+        Discrete latents z are summed out given the other observations, as leave-one-out
+        needs: log sum_z p(y_i | z) p(z | y_-i). For a mixture that is the mixture density.
+        """
+        pieces = self._split(position)
+        if not self.discrete_sites:
+            plain = LikelihoodRun(self.inspection, pieces)
+            plain.run()
+            return plain.pointwise
+        run = self._enumerate(pieces)
+        factors = [finite(factor) for factor in run.factors]
+        sites = {name: site for name, site in self.sites.items() if site.has_likelihood}
+        summed = Elimination(run.variables, factors).leave_one_out(
+            [factor for factor in factors if factor.site in sites]
+        )
+        log_probs = run.log_likelihoods | {
+            name: value.reshape(sites[name].batch_shape) for name, value in summed.items()
+        }
+        return {name: site.pointwise(log_probs[name]) for name, site in sites.items()}
+
+    def position(self, values: Mapping[str, Any], default: Tensor | None = None) -> Tensor:
+        """The position at which latents have the given natural-scale `values`.
+
+        Values are broadcast to their site's shape. Other sites keep their unconstrained
+        values in the position `default`, or zero.
+        """
+        check_names(values, [*self._shapes, *self.discrete_sites], "the starting values")
+        run = _InverseRun(
+            self.inspection, self._split(self._zeros() if default is None else default)
+        )
+        run.given = values
+        return self._join(run)
+
+    def draw_prior(self) -> Tensor:
+        """A position drawn from the prior with torch's global generator.
+
+        Entries that an improper prior leaves open are uniform on (-2, 2).
+        """
+        run = _InverseRun(self.inspection, self._split(self._zeros().uniform_(-2, 2)))
+        run.from_prior = True
+        return self._join(run)
+
+    def explain(self, position: Tensor) -> str | None:
+        """A sentence naming the site that makes the density or its gradient not finite."""
+        position = position.detach().requires_grad_()
+        run = self._new_density_run(self._split(position))
+        try:
+            with PYRO_LOCK, torch.enable_grad():
+                run.run()
+        except Exception as error:
+            if not is_rejection(error):
+                raise
+            reason = str(error).partition(", but found")[0].partition("\n")[0]
+            if run.current is not None:
+                return f"Site {run.current!r} cannot be scored: {reason}"
+            done = {*run.terms, *run.values, *(f.site for f in getattr(run, "factors", ()))}
+            name = next((name for name in self.sites if name not in done), None)
+            return f"The model fails on the way to site {name!r}: {reason}"
+        totals = dict(run.terms)
+        for factor in getattr(run, "factors", ()):
+            totals[factor.site] = factor.table.flatten(0, len(factor.variables) - 1).amax(0).sum()
+        for name in self.sites:
+            if name in totals and not totals[name].isfinite():
+                return f"Site {name!r} has a log-probability of {totals[name].item()}."
+        value, gradient = self.value_and_gradient(position)
+        if not value.isfinite():
+            return f"No values of {self.discrete_sites or list(self._shapes)} explain the data."
+        for name, entries in self.slices.items():
+            if not gradient[entries].isfinite().all():
+                return f"The gradient with respect to site {name!r} is not finite."
+        return None
+
+    def _zeros(self) -> Tensor:
+        return torch.zeros(self.size, dtype=torch.float64, device=self.device)
+
+    def _split(self, position: Tensor) -> dict[str, Tensor]:
+        if position.shape != (self.size,):
+            raise ModelError(f"A position has shape ({self.size},), not {tuple(position.shape)}.")
+        if position.dtype != torch.float64:
+            position = position.double()
+        parts = position.split_with_sizes(self._sizes) if self._sizes else ()
+        return {
+            name: part if len(shape) == 1 else part.reshape(shape)
+            for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
+        }
+
+    def _join(self, run: "_InverseRun") -> Tensor:
+        with torch.no_grad():
+            run.run()
+        return torch.cat([self._zeros()[:0], *(run.pieces[n].reshape(-1) for n in self._shapes)])
+
+    def _new_density_run(self, pieces: dict[str, Tensor]) -> DensityRun:
+        kind = EnumeratedRun if self.discrete_sites else DensityRun
+        return kind(self.inspection, pieces, idle=self._idle)
+
+    def _density_run(self, pieces: dict[str, Tensor]) -> DensityRun:
+        run = self._new_density_run(pieces)
+        run.run()
+        return run
+
+    def _enumerate(self, pieces: dict[str, Tensor]) -> EnumeratedRun:
+        run = self._density_run(pieces)
+        assert isinstance(run, EnumeratedRun)
+        return run
+
+    def _verify(self) -> None:
+        """Run again at the inspected point: anything that differs is noise or hidden state."""
+        run = _RepeatRun(self.inspection, self._split(self._zeros()))
+        masked = [n for n in self._shapes if self.sites[n].kept is not None]
+        with torch.set_grad_enabled(bool(masked)):
+            run.run()
+        for name, expected in self.inspection.log_probs.items():
+            if name not in run.terms or not _close(run.terms[name].item(), expected):
+                raise ModelError(
+                    f"Site {name!r} has a different log-probability in two runs at the same point, "
+                    "so the model draws noise outside any site or changes its own data. Put "
+                    "modules with dropout in eval mode, and draw noise with pyro.sample."
+                )
+        if masked:
+            self._find_idle(run, masked)
+        if self.discrete_sites:
+            self._verify_enumeration(run.pieces)
+
+    def _find_idle(self, run: "_RepeatRun", masked: list[str]) -> None:
+        """Find masked entries of latents that nothing reads, as `obs_mask` and padding make."""
+        total = torch.stack(list(run.terms.values())).sum()
+        for name in masked:
+            kept, piece = self.sites[name].kept, run.pieces[name]
+            assert kept is not None
+            gradient = torch.zeros_like(piece)
+            if total.requires_grad:
+                (gradient,) = torch.autograd.grad(
+                    total, run.values[name], retain_graph=True, materialize_grads=True
+                )
+            idle = ~kept & (gradient.reshape(*kept.shape, -1) == 0).all(-1)
+            # A site that is masked whole is the idiom for a flat prior.
+            if idle.any() and (kept.any() or name.endswith("_unobserved")):
+                padding = (1,) * (piece.dim() - idle.dim())
+                self._idle[name] = idle.reshape(idle.shape + padding).expand(piece.shape)
+
+    @torch.no_grad()
+    def _verify_enumeration(self, pieces: Mapping[str, Tensor]) -> None:
+        """Check that the enumerated tables hold what plain runs give for the same states."""
+        remedy = (
+            "Each discrete site takes all its values at once, along a new leftmost axis. Use it "
+            "only elementwise and inside its plate: index with Vindex(x)[..., z], choose with "
+            "torch.where rather than `if`, and give pyro.markov enough history."
+        )
+        run = EnumeratedRun(self.inspection, pieces)
+        run.validate = False
+        try:
+            run.run()
+        except ModelError:
+            raise
+        except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
+            raise ModelError(
+                f"The discrete sites {self.discrete_sites[:5]} cannot be summed out ({error}). "
+                f"{remedy}"
+            ) from error
+        joints = Elimination(run.variables, run.factors).joints.values()
+        self._bytes_per_draw += 24 * sum(f.table.numel() for f in (*joints, *run.factors))
+        tables = {factor.site: factor for factor in run.factors}
+        # Few states need more trials before a fault is sure to show, and their runs are cheap.
+        for _ in range(
+            max(1, 16 // len(self.discrete_sites) // (4 if self.noise_size > 16 else 1))
+        ):
+            states = {
+                name: torch.randint(variable.states, variable.batch_shape, device=self.device)
+                for name, variable in run.variables.items()
+            }
+            plain = DensityRun(self.inspection, pieces, states)
+            plain.validate = False
+            plain.run()
+            for name, expected in plain.terms.items():
+                site = self.sites.get(name)
+                if (
+                    site is not None
+                    and site.kind == "latent"
+                    and site.discrete
+                    and site.kept is not None
+                ):
+                    continue
+                found = (
+                    evaluate(tables[name], states).sum() if name in tables else run.terms.get(name)
+                )
+                if found is None or not _close(found.item(), expected.item()):
+                    raise ModelError(
+                        f"Site {name!r} is scored differently when discrete sites are summed out "
+                        f"than when they are sampled. {remedy}"
+                    )
+
+
+def _close(found: float, expected: float) -> bool:
+    both_nan = math.isnan(found) and math.isnan(expected)
+    return both_nan or math.isclose(found, expected, rel_tol=1e-10, abs_tol=1e-10)
+
+
+def _check_sites(inspection: Inspection) -> None:
+    for name, site in inspection.sites.items():
+        for plate in site.plates:
+            if plate.full_size is not None and plate.size != plate.full_size:
+                raise ModelError(
+                    f"Plate {plate.name!r} subsamples {plate.size} of {plate.full_size} rows, but "
+                    "MCMC needs all the data at each step. Remove the subsampling, or use "
+                    "inference.fit."
+                )
+        if site.kind != "latent" or site.enumerable or name in inspection.unconstrained_shapes:
+            continue
+        if site.discrete:
+            raise ModelError(
+                f"Discrete site {name!r} has no finite list of values, so it cannot be summed "
+                "out. If it is data, pass it as obs=; otherwise bound it with a Categorical."
+            )
+        raise ModelError(
+            f"The support of site {name!r} has no map from unconstrained space. Reparameterise "
+            "it with poutine.reparam, for example by ProjectedNormalReparam on a sphere."
+        )
+
+
+class _InverseRun(ValuesRun):
+    """Replaces `pieces` by the unconstrained form of `given` values, or of prior draws."""
+
+    validate = False
+    pieces: dict[str, Tensor]
+    given: Mapping[str, Any] = {}
+    from_prior = False
+
+    def discrete(self, msg: Message, site: Site) -> Tensor:
+        return msg["fn"].sample() if self.from_prior else site.value
+
+    def continuous(self, msg: Message, site: Site) -> Tensor:
+        fn, name = msg["fn"], site.name
+        transform = bijection(fn)
+        if name in self.given:
+            value = self._given_value(site)
+            piece = transform.inv(value)
+            if not (
+                piece.isfinite().all()
+                and torch.allclose(transform(piece), value, 1e-4, 1e-6)
+                and fn.support.check(value).all()
+            ):
+                raise ModelError(
+                    f"The value given for site {name!r} is not inside its support, {fn.support}. "
+                    "Give values on the natural scale, away from the boundary."
+                )
+            self.pieces[name] = piece
+        elif self.from_prior:
+            try:
+                piece = transform.inv(fn.sample(*msg["args"], **msg["kwargs"]))
+            except (NotImplementedError, RuntimeError):
+                piece = self.pieces[name]
+            self.pieces[name] = torch.where(piece.isfinite(), piece, self.pieces[name])
+        return transform(self.pieces[name])
+
+    def _given_value(self, site: Site) -> Tensor:
+        value = as_tensor(self.given[site.name], self.dtype, f"the value of {site.name!r}")
+        value = torch.as_tensor(value, dtype=self.dtype, device=site.value.device)
+        try:
+            return value.expand(site.shape)
+        except RuntimeError:
+            raise ModelError(
+                f"The value given for site {site.name!r} has shape {tuple(value.shape)}, but the "
+                f"site has shape {site.shape}."
+            ) from None
+
+
+class _RepeatRun(DensityRun):
+    """Scores the values that the inspection used, and notes their unconstrained `pieces`."""
+
+    validate = False
+    pieces: dict[str, Tensor]
+
+    def continuous(self, msg: Message, site: Site) -> Tensor:
+        self.pieces[site.name] = bijection(msg["fn"]).inv(site.value).detach()
+        value = site.value.clone().requires_grad_(torch.is_grad_enabled())
+        self.add(msg, msg["fn"].log_prob(value))
+        return value

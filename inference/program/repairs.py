@@ -1,0 +1,301 @@
+"""Make torch calls mean what a model's author meant, whatever the dtypes of the data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import torch
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from inference.program.arguments import as_tensor
+from inference.program.dependence import (
+    CONTINUOUS,
+    DISCRETE,
+    LATENT,
+    PARAMETER,
+    Dependence,
+    calling_frame,
+    is_user_code,
+    module_of,
+    tensors_in,
+    writes_in_place,
+)
+from inference.program.sites import Message, is_plate, kind_of, scorable_value
+from inference.program.transforms import base_support
+
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_METADATA = {"dim", "size", "numel", "__len__", "is_floating_point", "__hash__", "stride"}
+# A widened copy in place of a view would swallow later writes to it.
+_VIEWS = {"__getitem__", "view", "narrow", "select", "diagonal", "transpose", "detach"}
+_CONSTRUCTORS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
+_FILLS = {"full_like": 1, "new_full": 2, "new_tensor": 1}
+_ARITHMETIC = {
+    *("add", "sub", "mul", "div", "true_divide", "pow", "matmul", "mv", "mm", "bmm", "dot"),
+    *("linear", "einsum", "addmm", "addcmul", "rsub", "rdiv", "rtruediv", "rpow", "rmatmul"),
+}
+
+
+def _map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return convert(value)
+    if type(value) in (list, tuple):
+        return type(value)([_map_tensors(convert, item) for item in value])
+    if type(value) is dict:
+        return {key: _map_tensors(convert, item) for key, item in value.items()}
+    return value
+
+
+def _builds_distribution() -> bool:
+    """Whether the caller is `broadcast_all`, on behalf of a distribution's constructor."""
+    frame = calling_frame()
+    if module_of(frame) != "torch.distributions.utils":
+        return False
+    while frame.f_back and module_of(frame) == "torch.distributions.utils":
+        frame = frame.f_back
+    return frame.f_code.co_name == "__init__"
+
+
+class RepairMode(TorchFunctionMode):
+    """Intercepts the torch calls of one run of a model.
+
+    Afterwards `used` says whether any call needed repair, and `met_nan` whether data holding
+    NaN entered arithmetic with a latent. With `fill_nan`, such entries are replaced by one.
+    """
+
+    def __init__(self, dtype: torch.dtype, fill_nan: bool, find_nan: bool = False) -> None:
+        super().__init__()
+        self.dtype, self.fill_nan, self.find_nan = dtype, fill_nan, find_nan
+        self.dependence = Dependence()
+        self.used = self.met_nan = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in _METADATA:
+            return func(*args, **kwargs)
+        if name in ("__get__", "__set__"):
+            if func.__self__ is torch._C.TensorBase.data:
+                self.dependence.check_data_attribute(name, args, None)
+            result = func(*args)
+            if func.__self__ is torch._C.TensorBase.data:
+                self.dependence.check_data_attribute(name, args, result)
+            return result
+
+        self.dependence.check_call(name, args, self.dtype)
+        result = self._call(func, name, args, kwargs)
+        self.dependence.propagate(name, args, kwargs, result)
+        return result
+
+    def _call(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name in _CONSTRUCTORS and len(args) > _CONSTRUCTORS[name]:
+            data = args[_CONSTRUCTORS[name]]
+            is_noop = isinstance(data, Tensor) and name in ("as_tensor", "asarray")
+            if not is_noop and self.dependence.of_all([data]) & (LATENT | PARAMETER):
+                self.used = True
+                stacked = self._stack(data)
+                wanted = kwargs.get("dtype") or stacked.dtype
+                return stacked.to(self.dtype if wanted.is_floating_point else wanted)
+        if self.fill_nan or self.find_nan:
+            args = self._handle_nan(name, args)
+        args, kwargs = self._keep_fractions(name, args, kwargs)
+        if self.dtype == torch.float64:
+            if name in ("float", "half", "bfloat16"):
+                self.used = True
+                return args[0].double()
+            args, kwargs = self._widen(name, args, kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError:
+            # Products, factorisations and a few others insist on one floating dtype.
+            for convert in (self._match_floats, self._to_float):
+                converted = self._convert_inputs(convert, name, args), _map_tensors(convert, kwargs)
+                try:
+                    result = func(*converted[0], **converted[1])
+                except (RuntimeError, IndexError):
+                    continue
+                self.used = True
+                return result
+            raise
+        return result
+
+    def _stack(self, data: Any) -> Tensor:
+        """`torch.tensor(data)` that keeps the gradients of the tensors in `data`."""
+        if isinstance(data, Tensor):
+            return data.clone()
+        device = next(tensors_in(data), torch.empty(0)).device
+        parts = [
+            self._stack(item)
+            if isinstance(item, Tensor | list | tuple)
+            else torch.as_tensor(item, device=device)
+            for item in data
+        ]
+        # torch.tensor reads a one-element tensor as a number, whatever its shape.
+        parts = [
+            part.reshape(()) if isinstance(item, Tensor) and part.numel() == 1 else part
+            for item, part in zip(data, parts, strict=True)
+        ]
+        return torch.stack([self._match_floats(part) for part in parts])
+
+    def _handle_nan(self, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        moving = LATENT | PARAMETER
+        if name == "broadcast_tensors":
+            if not _builds_distribution():
+                return args
+        elif name.strip("_") not in _ARITHMETIC or not self.dependence.of_all(args) & moving:
+            return args
+
+        def fill(tensor: Tensor) -> Tensor:
+            if self.dependence.of(tensor) & moving or not tensor.is_floating_point():
+                return tensor
+            if tensor.layout != torch.strided:
+                return tensor
+            if self.fill_nan:
+                return torch.where(tensor.isnan(), 1.0, tensor)
+            self.met_nan = self.met_nan or bool(tensor.sum().isnan())
+            return tensor
+
+        return self._convert_inputs(fill, name, args)
+
+    def _keep_fractions(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Use floats where integer or boolean data would silently change a result."""
+        if name == "tensor":
+            # broadcast_all gives plain numbers the dtype of the first tensor beside them.
+            dtype = kwargs.get("dtype")
+            if dtype is None or dtype.is_floating_point or not _builds_distribution():
+                return args, kwargs
+            kwargs = {**kwargs, "dtype": self.dtype}
+        elif name == "broadcast_tensors":
+            if all(t.is_floating_point() for t in tensors_in(args)) or not _builds_distribution():
+                return args, kwargs
+            args = _map_tensors(self._to_float, args)
+        elif name in _FILLS and len(args) > _FILLS[name] and "dtype" not in kwargs:
+            if args[0].is_floating_point():
+                return args, kwargs
+            if not torch.as_tensor(args[_FILLS[name]]).is_floating_point():
+                return args, kwargs
+            kwargs = {**kwargs, "dtype": self.dtype}
+        elif name in ("add", "__add__") and len(args) == 2:
+            if any(getattr(arg, "dtype", None) != torch.bool for arg in args):
+                return args, kwargs
+            if not is_user_code(calling_frame()):
+                return args, kwargs
+            args = _map_tensors(Tensor.long, args)
+        elif name in ("type_as", "to") and len(args) == 2 and isinstance(args[1], Tensor):
+            if args[1].is_floating_point() or not args[0].is_floating_point():
+                return args, kwargs
+            if not is_user_code(calling_frame()):
+                return args, kwargs
+            args = args[0], args[1].new_empty(0, dtype=self.dtype)
+        else:
+            return args, kwargs
+        self.used = True
+        return args, kwargs
+
+    def _widen(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Replace narrow floats, as tensors or as requested dtypes, by float64."""
+
+        def is_narrow(value: Any) -> bool:
+            return isinstance(value, torch.dtype) and value in _NARROW
+
+        inputs = (*args, *kwargs.values())
+        if any(map(is_narrow, inputs)):
+            self.used = True
+            args = tuple(self.dtype if is_narrow(arg) else arg for arg in args)
+            kwargs = {key: self.dtype if is_narrow(arg) else arg for key, arg in kwargs.items()}
+        if name not in _VIEWS and any(t.dtype in _NARROW for t in tensors_in(inputs)):
+            self.used = True
+            args = self._convert_inputs(self._match_floats, name, args)
+            kwargs = _map_tensors(self._match_floats, kwargs)
+        return args, kwargs
+
+    @staticmethod
+    def _convert_inputs(convert: Any, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        targets = 1 if writes_in_place(name) else 0
+        return (*args[:targets], *_map_tensors(convert, tuple(args[targets:])))
+
+    def _match_floats(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+    def _to_float(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_complex() else tensor.to(self.dtype)
+
+
+def observed_tensor(msg: Message, dtype: torch.dtype) -> Tensor:
+    """A site's given value as a tensor, be it a number, a list or a captured array."""
+    value = msg["value"]
+    if isinstance(value, Tensor):
+        return value
+    label = f"the value of site {msg['name']!r}"
+    return as_tensor(torch.as_tensor(as_tensor(value, dtype, label)), dtype, label)
+
+
+@dataclass(frozen=True)
+class Repairs:
+    """The repairs that a model needs. `repairs(model)` is the model with them applied.
+
+    Attributes:
+        dtype: The floating dtype to compute in.
+        values: Observed values must be made floats, or replaced where masked.
+        operations: Torch calls must be intercepted, which slows each by some microseconds.
+        fill_nan: Covariates hold NaN in rows that are masked.
+    """
+
+    dtype: torch.dtype
+    values: bool = False
+    operations: bool = False
+    fill_nan: bool = False
+
+    def mode(self) -> RepairMode | None:
+        """A fresh interceptor for one run, if one is needed."""
+        return RepairMode(self.dtype, self.fill_nan) if self.operations else None
+
+    def __call__(self, model: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap `model` for use under any Pyro handlers; unchanged if it needs no repair."""
+        if not (self.values or self.operations):
+            return model
+
+        @wraps(model, updated=())
+        def repaired(*args: Any, **kwargs: Any) -> Any:
+            mode = self.mode()
+            with _RepairMessenger(self.dtype, mode):
+                if mode is None:
+                    return model(*args, **kwargs)
+                with mode:
+                    return model(*args, **kwargs)
+
+        return repaired
+
+
+class _RepairMessenger(Messenger):
+    """Shows outer handlers a scorable value, and the model the value that it gave."""
+
+    def __init__(self, dtype: torch.dtype, mode: RepairMode | None) -> None:
+        super().__init__()
+        self.dtype, self.mode = dtype, mode
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if is_plate(msg) or not msg["is_observed"] or kind_of(msg) != "observed":
+            return
+        given = msg["value"] = observed_tensor(msg, self.dtype)
+        scorable = msg["value"] = scorable_value(msg, self.dtype)
+
+        def restore(msg: Message) -> None:
+            if msg["value"] is scorable:
+                msg["value"] = given
+
+        if msg["continuation"] is None:
+            msg["continuation"] = restore
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        if self.mode is not None and not msg["is_observed"] and not is_plate(msg):
+            discrete = getattr(base_support(msg["fn"]), "is_discrete", False)
+            self.mode.dependence.mark(msg["value"], DISCRETE if discrete else CONTINUOUS)

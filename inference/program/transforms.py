@@ -1,0 +1,116 @@
+"""Bijections from unconstrained space onto a distribution's support."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import (
+    ComposeTransform,
+    ExpTransform,
+    Independent,
+    Transform,
+    TransformedDistribution,
+    VonMises,
+    biject_to,
+    constraints,
+)
+from torch.distributions.transforms import identity_transform
+
+_EXP = ExpTransform()
+
+
+def base_support(fn: Any) -> Any:
+    """The support of one element or event of `fn`; None if it declares none."""
+    try:
+        support = fn.support
+    except (AttributeError, NotImplementedError):
+        return None
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    # A mixture wraps its components' support, which is its own only if they all share it.
+    if type(support).__name__ == "MixtureSameFamilyConstraint":
+        shared = base_support(fn_with_components(fn).component_distribution)
+        if not any(isinstance(bound, Tensor) for bound in vars(shared).values()):
+            return shared
+    return support
+
+
+def fn_with_components(fn: Any) -> Any:
+    """The mixture beneath any wrappers."""
+    while not hasattr(fn, "component_distribution"):
+        fn = fn.base_dist
+    return fn
+
+
+def bijection(fn: Any) -> Transform:
+    """A bijection onto the support that `fn` has now; NotImplementedError if there is none."""
+    while isinstance(fn, Independent) or hasattr(fn, "_mask"):
+        fn = fn.base_dist
+    if isinstance(fn, VonMises):
+        # Its declared support is the real line, on which the density has no finite integral.
+        return biject_to(constraints.interval(-math.pi, math.pi))
+    if type(fn).__name__ == TransformedDistribution.__name__:
+        # It declares the range of its last transform, even when the base fills only part of it.
+        inner = bijection(fn.base_dist)
+        if inner is not identity_transform and all(part.bijective for part in fn.transforms):
+            return ComposeTransform([inner, *fn.transforms])
+    support = base_support(fn)
+    if support is constraints.real:
+        return identity_transform
+    if support is constraints.positive or support is constraints.nonnegative:
+        return _EXP
+    if support is constraints.lower_cholesky:
+        return _TriangleTransform(square=False)
+    if support is constraints.positive_definite or support is constraints.positive_semidefinite:
+        return _TriangleTransform(square=True)
+    return biject_to(support)
+
+
+def unconstrained_shape(transform: Transform, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Shape of the input that `transform` maps to `shape`."""
+    # Elementwise transforms would work this out with torch.broadcast_shapes, which loads SymPy.
+    return tuple(shape if transform.codomain.event_dim == 0 else transform.inverse_shape(shape))
+
+
+class _TriangleTransform(Transform):
+    """n(n+1)/2 reals to a Cholesky factor L with a log diagonal, or to L L^T if `square`.
+
+    The log-determinant is sum_i log L_ii, plus n log 2 + sum_i (n - i) log L_ii for the square
+    (i from 0; Stan Reference Manual, "Covariance matrices").
+    """
+
+    domain = constraints.real_vector
+    codomain = constraints.lower_cholesky
+    bijective = True
+
+    def __init__(self, square: bool) -> None:
+        super().__init__()
+        self.square = square
+
+    def _call(self, x: Tensor) -> Tensor:
+        size = self.forward_shape(x.shape)[-1]
+        rows, columns = torch.tril_indices(size, size, -1, device=x.device)
+        source = torch.zeros(size, size, dtype=torch.long, device=x.device)
+        source[rows, columns] = size + torch.arange(len(rows), device=x.device)
+        factor = x[..., source].tril(-1) + x[..., :size].exp().diag_embed()
+        return factor @ factor.mT if self.square else factor
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        factor = torch.linalg.cholesky(y) if self.square else y
+        rows, columns = torch.tril_indices(y.shape[-1], y.shape[-1], -1, device=y.device)
+        return torch.cat([factor.diagonal(0, -2, -1).log(), factor[..., rows, columns]], -1)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        size = y.shape[-1]
+        if not self.square:
+            return x[..., :size].sum(-1)
+        powers = torch.arange(size + 1, 1, -1, device=x.device)
+        return (powers * x[..., :size]).sum(-1) + size * math.log(2)
+
+    def forward_shape(self, shape: Any) -> Any:
+        size = math.isqrt(2 * shape[-1])
+        return (*shape[:-1], size, size)
+
+    def inverse_shape(self, shape: Any) -> Any:
+        return (*shape[:-2], shape[-1] * (shape[-1] + 1) // 2)

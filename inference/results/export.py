@@ -1,0 +1,144 @@
+"""Build an ArviZ result, and read one back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from inference.program import ModelError, Site, check_names
+
+_PARAMS = "learned_params"
+_PARAMS_FORMAT = 1
+_WITHOUT_DRAWS = ("observed_data", "constant_data", _PARAMS)
+
+
+def to_arviz(
+    groups: Mapping[str, Mapping[str, Any]],
+    sites: Mapping[str, Site] | None = None,
+    *,
+    coords: Mapping[str, Any] | None = None,
+    dims: Mapping[str, Sequence[str]] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    params: Mapping[str, Any] | None = None,
+) -> Any:
+    """An `InferenceData` on ArviZ 0.x and a `DataTree` on 1.x. Arrays are not copied.
+
+    Args:
+        groups: Arrays by group and name, such as `{"posterior": {"mu": ...}}`. Each has shape
+            (chain, draw, *site shape), except in `observed_data`. Empty groups are left out.
+        sites: Site descriptions, whose plates name the axes.
+        coords: Labels along named axes.
+        dims: Names for the axes of a site, in place of those from its plates.
+        attrs: Attributes of each group with draws. Booleans are stored as integers.
+        params: Constrained values of `pyro.param`s, for `predict` and `log_likelihood`.
+    """
+    import arviz
+    import xarray
+
+    sites, coords, dims = sites or {}, coords or {}, dims or {}
+    check_labels(sites, coords, dims)
+    attributes = {
+        key: int(value) if isinstance(value, bool) else value
+        for key, value in {"inference_library": "pyro-models", **(attrs or {})}.items()
+        if value is not None
+    }
+    datasets = {}
+    for group, arrays in {**groups, _PARAMS: params or {}}.items():
+        if not arrays:
+            continue
+        leading = () if group in _WITHOUT_DRAWS else ("chain", "draw")
+        for name in arrays if leading else ():
+            if name in leading:
+                raise ModelError(f"ArviZ reserves the name {name!r}. Rename that site.")
+        variables = {}
+        sizes: dict[str, int] = {}
+        for name, value in arrays.items():
+            array = _as_array(value)
+            wanted = _wanted_dims(group, name, sites, dims)
+            axes = list(leading)
+            for axis, size in enumerate(array.shape[len(leading) :]):
+                dim = wanted[axis] if len(wanted) == array.ndim - len(leading) else None
+                if dim in arrays or dim in ("chain", "draw"):
+                    dim = f"{dim}_dim"
+                if dim is None or dim in axes or sizes.setdefault(dim, size) != size:
+                    dim = f"{name}_dim_{axis}"
+                axes.append(dim)
+            variables[name] = axes, array
+        dataset = xarray.Dataset(variables, attrs=attributes if leading else {})
+        if group == _PARAMS:
+            dataset.attrs["format_version"] = _PARAMS_FORMAT
+        else:
+            dataset = dataset.assign_coords(
+                {
+                    dim: np.asarray(coords[dim])
+                    if len(coords.get(dim, ())) == size
+                    else np.arange(size)
+                    for dim, size in dataset.sizes.items()
+                }
+            )
+        datasets[group] = dataset
+    if not arviz.__version__.startswith("0."):
+        return xarray.DataTree.from_dict(datasets)
+    return arviz.InferenceData(**datasets)
+
+
+def check_labels(
+    sites: Mapping[str, Site],
+    coords: Mapping[str, Any] | None,
+    dims: Mapping[str, Sequence[str]] | None,
+) -> None:
+    """Refuse `coords` and `dims` that do not fit `sites`. Cheap enough to call before a run."""
+    if not sites:
+        return
+    dims = dims or {}
+    check_names(dims, sites, "dims")
+    sizes: dict[str, set[int]] = {"chain": set(), "draw": set()}
+    for name, site in sites.items():
+        names = _wanted_dims("posterior", name, sites, dims)
+        if len(names) != len(site.shape):
+            raise ModelError(f"dims gives {list(names)} for site {name!r} of shape {site.shape}.")
+        for dim, size in zip(names, site.shape, strict=True):
+            sizes.setdefault(dim, set()).add(size)
+    check_names(coords or {}, sizes, "coords")
+    for dim, labels in (coords or {}).items():
+        if sizes[dim] and len(labels) not in sizes[dim]:
+            raise ModelError(
+                f"coords gives {len(labels)} labels for {dim!r}, which has size {max(sizes[dim])}."
+            )
+
+
+def _wanted_dims(
+    group: str, name: str, sites: Mapping[str, Site], dims: Mapping[str, Sequence[str]]
+) -> Sequence[str]:
+    if group == _PARAMS or group.endswith("sample_stats"):
+        return ()
+    site, given = sites.get(name), dims.get(name)
+    given = [given] if isinstance(given, str) else given
+    if site is None:
+        return given or ()
+    if group != "log_likelihood":
+        return site.dims if given is None else given
+    renamed = dict(zip(site.dims, given or (), strict=False))
+    return [renamed.get(dim, dim) for dim in site.pointwise_dims]
+
+
+def _as_array(value: Any) -> np.ndarray:
+    return value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
+
+
+def read_group(result: Any, group: str) -> Any:
+    """One group of a result as an `xarray.Dataset`, or None if it has no such group."""
+    if hasattr(result, "children"):
+        return result[group].to_dataset() if group in result.children else None
+    return getattr(result, group, None)
+
+
+def stored_params(result: Any) -> dict[str, torch.Tensor]:
+    """The `pyro.param` values that a result carries."""
+    dataset = read_group(result, _PARAMS)
+    if dataset is None:
+        return {}
+    if dataset.attrs.get("format_version") != _PARAMS_FORMAT:
+        raise ModelError("This result's parameters are in a newer format. Upgrade pyro-models.")
+    return {name: torch.tensor(array.values) for name, array in dataset.data_vars.items()}
