@@ -1,0 +1,60 @@
+"""Checked count matrices, dense or sparse."""
+
+from typing import Any
+
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from pyro_models.arrays import as_float_tensor, check_width, entry_error, refuse_entries
+from pyro_models.distributions.poisson import csr_tensor
+
+_REMEDY = "Counts must be whole numbers, zero or more: pass raw counts, not weights such as tf-idf."
+
+
+def as_counts(data: Any, feature_size: int, like: Tensor) -> Tensor:
+    """Counts of shape ``(rows, feature_size)`` in the dtype and on the device of ``like``.
+
+    SciPy and torch sparse matrices become CSR tensors, and anything else a dense tensor.
+    """
+    if scipy.sparse.issparse(data):
+        check_width(data.shape, feature_size, "feature_size")
+        counts = _from_scipy(data).to(like.device, like.dtype)
+    else:
+        counts = as_float_tensor(data, like)
+        check_width(counts.shape, feature_size, "feature_size")
+    if counts.layout == torch.strided:
+        refuse_entries(counts, _not_counts(counts), _REMEDY)
+        return counts
+
+    counts = counts.to_sparse_csr()
+    invalid = _not_counts(counts.values())
+    if invalid.any():
+        entry = invalid.nonzero()[0, 0]
+        row = torch.searchsorted(counts.crow_indices(), entry, right=True) - 1
+        index = int(row), int(counts.col_indices()[entry])
+        raise entry_error(counts.values()[entry].item(), index, _REMEDY)
+    return counts
+
+
+def as_scipy(counts: Tensor) -> scipy.sparse.csr_array:
+    """A dense or CSR tensor as a SciPy matrix, whose rows can be sliced cheaply."""
+    counts = counts.cpu()
+    if counts.layout == torch.strided:
+        return scipy.sparse.csr_array(counts.numpy())
+    parts = counts.values(), counts.col_indices(), counts.crow_indices()
+    return scipy.sparse.csr_array(tuple(part.numpy() for part in parts), shape=counts.shape)
+
+
+def _from_scipy(matrix: Any) -> Tensor:
+    matrix = matrix.tocsr()
+    if not matrix.has_canonical_format:  # two entries for one cell are one count
+        matrix = matrix.astype(float)
+        matrix.sum_duplicates()
+    parts = matrix.indptr, matrix.indices, matrix.data.astype(float)
+    offsets, columns, values = map(torch.tensor, parts)
+    return csr_tensor(offsets, columns, values, matrix.shape)
+
+
+def _not_counts(values: Tensor) -> Tensor:
+    return (values < 0) | (values.frac() != 0)  # the fraction of NaN or infinity is NaN

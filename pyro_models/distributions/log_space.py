@@ -1,0 +1,53 @@
+"""Positive tensors that remember their logarithm."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class LogSpaceTensor(Tensor):
+    """``exp(log_value)``, floored at the smallest normal float, whose logarithm stays exact.
+
+    Four in ten draws of Gamma(0.01, 1) are too small for float32. Sites hold values on their
+    natural scale, so the draw carries its logarithm along, and ``log`` and ``xlogy``, through
+    which densities read it, return that. Every other operation gives a plain tensor.
+    """
+
+    _log_value: Tensor
+    _log_version: int
+
+    @classmethod
+    def from_log(cls, log_value: Tensor) -> "LogSpaceTensor":
+        """Exponentiate ``log_value`` and keep it."""
+        value = (log_value.exp() + torch.finfo(log_value.dtype).tiny).as_subclass(cls)
+        value.remember_log(log_value)
+        return value
+
+    def remember_log(self, log_value: Tensor) -> None:
+        """Use ``log_value`` as the logarithm until this tensor is changed in place."""
+        if not self.is_inference():  # such tensors do not count their changes
+            self._log_value, self._log_version = log_value, self._version
+
+    def _knows_log(self) -> bool:
+        return hasattr(self, "_log_value") and self._log_version == self._version
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            last = args[-1] if args and not kwargs else None
+            if isinstance(last, LogSpaceTensor) and last._knows_log():
+                if func is torch.log or func is Tensor.log:
+                    return last._log_value.clone()
+                if func is torch.xlogy:
+                    return args[0] * last._log_value
+            return func(*args, **(kwargs or {}))
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        value = self.detach().clone().as_subclass(LogSpaceTensor)
+        if self._knows_log():
+            value.remember_log(self._log_value.detach().clone())
+        return value

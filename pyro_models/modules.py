@@ -1,0 +1,52 @@
+"""What the ready models need of an ``nn.Module`` that runs inside Pyro programs."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from pyro.poutine.runtime import am_i_wrapped, effectful
+from torch import Tensor, nn
+
+
+@effectful(type="param")
+def _param_statement(label: str, parameter: nn.Parameter, **_: Any) -> Tensor:
+    # Pyro's optimisers reach the parameter through this attribute. It goes on a view, because a
+    # weak reference on the parameter itself would stop the module from being pickled.
+    value: Any = parameter.view_as(parameter)
+    value.unconstrained = weakref.ref(parameter)
+    return value
+
+
+def param(name: str, parameter: nn.Parameter, event_dim: int | None = None) -> Tensor:
+    """``pyro.param`` for a parameter that its module owns.
+
+    Every handler sees the statement, but the global store does not, so two models with the same
+    parameter names never share or overwrite values.
+    """
+    return _param_statement(name, parameter, event_dim=event_dim, name=name)  # type: ignore[return-value]
+
+
+def register_parameters(module: nn.Module, name: str, exclude: str | None = None) -> None:
+    """Show Pyro the trainable parameters of ``module``, but not of its child ``exclude``."""
+    if not am_i_wrapped():
+        return
+    for path, parameter in module.named_parameters(remove_duplicate=False):
+        if parameter.requires_grad and path.partition(".")[0] != exclude:
+            param(f"{name}.{path}", parameter)
+
+
+@contextmanager
+def evaluating(module: nn.Module, seed: int | None = None) -> Iterator[None]:
+    """Run in eval mode without gradients. A ``seed`` leaves the caller's random state alone."""
+    modes = [(child, child.training) for child in module.modules()]
+    module.eval()
+    try:
+        with torch.no_grad(), torch.random.fork_rng(enabled=seed is not None):
+            if seed is not None:
+                torch.manual_seed(seed)
+            yield
+    finally:
+        for child, training in modes:
+            child.training = training

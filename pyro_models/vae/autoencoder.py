@@ -1,0 +1,253 @@
+"""The variational autoencoder of Kingma and Welling (2014)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import scipy.sparse
+import torch
+from torch import Tensor, nn
+
+import inference
+from pyro_models.arrays import as_float_tensor, check_width, refuse_entries
+from pyro_models.modules import evaluating, register_parameters
+from pyro_models.vae.networks import Decoder, Encoder
+
+LIKELIHOODS = ("bernoulli", "normal")
+_GREY = (
+    "A Bernoulli likelihood needs zeros and ones. For grey values scaled to [0, 1], use "
+    ".fit(data, binarize=True), which redraws the pixels at every step, and score binarised "
+    "data; or build the model with likelihood='normal'."
+)
+# Without a floor, a constant feature drives its noise to zero and the likelihood to infinity.
+_LEAST_NOISE = 0.01
+_ELEMENTS_PER_CHUNK = 2**20
+
+
+class VariationalAutoencoder(nn.Module):
+    """``z ~ prior``, ``x ~ likelihood(decoder(z))``, with the guide ``q(z | x)`` from an encoder.
+
+    The sites are ``z`` ``(rows, latent_dim)`` and ``x`` ``(rows, input_dim)``, in plate ``data``.
+    Kingma and Welling (2014), Auto-Encoding Variational Bayes.
+
+    Args:
+        input_dim: Features in a row. Data ``(rows, ...)`` with that many is flattened.
+        hidden_dims: The encoder's hidden sizes; the decoder's mirror them. May be empty.
+        latent_dim: Size of the code.
+        likelihood: ``"bernoulli"`` on the decoder's logits, or ``"normal"`` around its output
+            with a learned scale for each feature.
+        prior: A ``Normal`` or ``MultivariateNormal`` over codes. The default is standard.
+        encoder: A module from ``(rows, input_dim)`` to the code's mean and log variance.
+        decoder: A module from ``(rows, latent_dim)`` to ``(rows, input_dim)``.
+    """
+
+    prior_loc: Tensor
+    prior_scale: Tensor
+    data_loc: Tensor
+    data_scale: Tensor
+    standardized: Tensor
+
+    def __init__(
+        self,
+        input_dim: int,
+        hidden_dims: Sequence[int],
+        latent_dim: int,
+        *,
+        likelihood: str = "bernoulli",
+        prior: torch.distributions.Distribution | None = None,
+        encoder: nn.Module | None = None,
+        decoder: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        if likelihood not in LIKELIHOODS:
+            raise ValueError(f"likelihood must be one of {LIKELIHOODS}; got {likelihood!r}.")
+        self.input_dim, self.latent_dim, self.likelihood = input_dim, latent_dim, likelihood
+        if encoder is None:
+            encoder = Encoder(input_dim, hidden_dims, latent_dim)
+        if decoder is None:
+            decoder = Decoder(latent_dim, list(reversed(hidden_dims)), input_dim)
+        self.encoder, self.decoder = encoder, decoder
+
+        loc, scale = _prior_parameters(prior, latent_dim)
+        self.register_buffer("prior_loc", loc)
+        self.register_buffer("prior_scale", scale)
+        if likelihood == "normal":
+            self.log_noise = nn.Parameter(torch.zeros(input_dim))
+            self.register_buffer("data_loc", torch.zeros(input_dim))
+            self.register_buffer("data_scale", torch.ones(input_dim))
+            self.register_buffer("standardized", torch.tensor(False))
+
+    def model(self, x: Any = None, rows: int = 1) -> Tensor:
+        """The Pyro model. It observes ``x`` or, without it, generates ``rows`` rows."""
+        register_parameters(self, "vae", exclude="encoder")
+        if x is not None:
+            x = self._observations(x)
+        with pyro.plate("data", rows if x is None else len(x), dim=-1):
+            z = pyro.sample("z", self.prior)
+            return pyro.sample("x", self.decode(z), obs=x)
+
+    def guide(self, x: Any) -> Tensor:
+        """The amortised Pyro guide, ``z ~ encode(x)``."""
+        register_parameters(self.encoder, "vae.encoder")
+        posterior = self._encode(self._matrix(x))  # the model checks the values
+        with pyro.plate("data", posterior.batch_shape[0], dim=-1):
+            return pyro.sample("z", posterior)
+
+    def fit(self, data: Any, *, binarize: bool = False, **options: Any) -> Any:
+        """Train through ``inference.fit``, which takes ``options``, in batches of 128 by default.
+
+        With ``binarize``, values in [0, 1] are the probabilities of pixels redrawn at each step.
+        The first fit of a normal likelihood records each feature's mean and spread, so that the
+        networks see standardised data; results stay in the data's units.
+        """
+        if binarize:
+            if self.likelihood != "bernoulli":
+                raise ValueError("binarize=True is for likelihood='bernoulli'.")
+            data = self._matrix(data)
+            outside = ~((data >= 0) & (data <= 1))
+            refuse_entries(data, outside, "Scale the data to [0, 1] to binarise it.")
+            options["batch_fn"] = torch.bernoulli
+        else:
+            data = self._observations(data)
+        if self.likelihood == "normal" and not self.standardized:
+            spread = data.std(0, correction=0)
+            self.data_loc.copy_(data.mean(0))
+            self.data_scale.copy_(spread.where(data.amax(0) > data.amin(0), 1.0))
+            self.standardized.fill_(True)
+        options.setdefault("batch_size", min(128, len(data)))
+        if "optimizer" not in options:
+            options.setdefault("lr", 1e-3)
+        return inference.fit(self.model, self.guide, data, **options)
+
+    @property
+    def prior(self) -> Any:
+        """``p(z)``, with event shape ``(latent_dim,)``."""
+        if self.prior_scale.dim() == 2:
+            return dist.MultivariateNormal(
+                self.prior_loc, scale_tril=self.prior_scale, validate_args=False
+            )
+        return dist.Normal(self.prior_loc, self.prior_scale, validate_args=False).to_event(1)
+
+    def encode(self, x: Any) -> Any:
+        """``q(z | x)``: a distribution with batch ``(rows,)`` and event ``(latent_dim,)``."""
+        x = self._matrix(x)
+        refuse_entries(x, ~x.isfinite(), "Drop or fill in missing values.")
+        return self._encode(x)
+
+    def decode(self, z: Any) -> Any:
+        """``p(x | z)`` for codes ``(..., latent_dim)``: batch ``(...)``, event ``(input_dim,)``."""
+        z = as_float_tensor(z, self.prior_loc)
+        if z.shape[-1:] != (self.latent_dim,):
+            raise ValueError(f"Codes need shape (..., {self.latent_dim}); got {tuple(z.shape)}.")
+        output = self.decoder(z.reshape(-1, self.latent_dim))
+        if output.shape[1:].numel() != self.input_dim:
+            raise ValueError(
+                f"The decoder must return shape (rows, {self.input_dim}); "
+                f"got {tuple(output.shape)}."
+            )
+        output = output.reshape(*z.shape[:-1], self.input_dim)
+        if self.likelihood == "bernoulli":
+            return dist.Bernoulli(logits=output, validate_args=False).to_event(1)
+        loc = self.data_loc + self.data_scale * output
+        scale = self.data_scale * (_LEAST_NOISE + self.log_noise.exp())
+        return dist.Normal(loc, scale, validate_args=False).to_event(1)
+
+    def reconstruct(self, x: Any) -> Tensor:
+        """The mean of ``p(x | z)`` at the mean code of each row; shape ``(rows, input_dim)``."""
+        with evaluating(self):
+            return self.decode(self.encode(x).mean).mean
+
+    def sample(self, n: int, *, mean: bool = False, seed: int | None = None) -> Tensor:
+        """``n`` new rows, ``(n, input_dim)``; with ``mean``, their means given the drawn codes."""
+        with evaluating(self, seed):
+            likelihood = self.decode(self.prior.sample([n]))
+            return likelihood.mean if mean else likelihood.sample()
+
+    def kl_divergence(self, x: Any, particles: int | None = None) -> Tensor:
+        """``KL(q(z | x) || p(z))`` of each row: analytic, or averaged over ``particles`` draws.
+
+        Against the standard prior it is ``-sum(1 + log_variance - mean^2 - variance) / 2``.
+        """
+        posterior = self.encode(x)
+        if particles is None:
+            return torch.distributions.kl_divergence(posterior, self.prior)
+        z = posterior.rsample([_checked_particles(particles)])
+        return (posterior.log_prob(z) - self.prior.log_prob(z)).mean(0)
+
+    def log_likelihood(self, x: Any, particles: int = 1000, *, seed: int | None = None) -> Tensor:
+        """``log p(x)`` of each row, estimated as ``log mean_k p(x, z_k) / q(z_k | x)``.
+
+        A lower bound in expectation, which tightens with ``particles`` (Burda, Grosse and
+        Salakhutdinov 2016). Rows and particles are taken in chunks, so memory stays flat.
+        """
+        x = self._observations(x)
+        per_chunk = max(_ELEMENTS_PER_CHUNK // max(self.input_dim, self.latent_dim, 256), 1)
+        draws = min(_checked_particles(particles), per_chunk)
+        chunks = [min(draws, particles - start) for start in range(0, particles, draws)]
+        with evaluating(self, seed):
+            sums = [self._log_weight_sum(rows, chunks) for rows in x.split(per_chunk // draws)]
+        return torch.cat(sums) - math.log(particles)
+
+    def _log_weight_sum(self, x: Tensor, chunks: list[int]) -> Tensor:
+        posterior = self._encode(x)
+        total = x.new_full([len(x)], -math.inf)
+        for draws in chunks:
+            z = posterior.sample([draws])
+            weights = self.decode(z).log_prob(x) + self.prior.log_prob(z) - posterior.log_prob(z)
+            total = total.logaddexp(weights.logsumexp(0))
+        return total
+
+    def _encode(self, x: Tensor) -> Any:
+        if self.likelihood == "normal":
+            x = (x - self.data_loc) / self.data_scale
+        output, shape = self.encoder(x), (len(x), self.latent_dim)
+        if isinstance(output, Tensor) or [part.shape for part in output] != [shape, shape]:
+            raise ValueError(
+                f"The encoder must return a mean and a log variance, each of shape {shape}."
+            )
+        mean, log_variance = output
+        return dist.Normal(mean, (0.5 * log_variance).exp(), validate_args=False).to_event(1)
+
+    def _matrix(self, x: Any) -> Tensor:
+        x = as_float_tensor(x.toarray() if scipy.sparse.issparse(x) else x, self.prior_loc)
+        if x.dim() > 2 and x.shape[1:].numel() == self.input_dim:
+            x = x.flatten(1)
+        check_width(x.shape, self.input_dim, "input_dim")
+        return x
+
+    def _observations(self, x: Any) -> Tensor:
+        """``x`` as a matrix that the likelihood can score."""
+        x = self._matrix(x)
+        # One pass decides; the slower search for the entry runs only on bad data.
+        residue = x.addcmul(x, x, value=-1).abs_() if self.likelihood == "bernoulli" else x * 0
+        if residue.sum() != 0:
+            refuse_entries(x, ~x.isfinite(), "Drop or fill in missing values.")
+            refuse_entries(x, residue != 0, _GREY)
+        return x
+
+
+def _checked_particles(particles: int) -> int:
+    if particles < 1:
+        raise ValueError(f"particles must be at least 1; got {particles}.")
+    return particles
+
+
+def _prior_parameters(prior: Any, latent_dim: int) -> tuple[Tensor, Tensor]:
+    """The location and the scale: a vector, or a Cholesky factor for a correlated prior."""
+    if prior is None:
+        return torch.zeros(latent_dim), torch.ones(latent_dim)
+    base = prior.base_dist if isinstance(prior, torch.distributions.Independent) else prior
+    if isinstance(base, torch.distributions.Normal) and base.loc.shape in [(), (latent_dim,)]:
+        parts = base.loc.expand(latent_dim), base.scale.expand(latent_dim)
+    elif isinstance(base, torch.distributions.MultivariateNormal) and base.loc.shape == (
+        latent_dim,
+    ):
+        parts = base.loc, base.scale_tril
+    else:
+        raise ValueError(
+            f"prior must be a Normal or MultivariateNormal over {latent_dim} values; got {prior}."
+        )
+    loc, scale = (part.detach().to(torch.get_default_dtype(), copy=True) for part in parts)
+    return loc, scale

@@ -1,0 +1,42 @@
+"""The multilayer perceptrons of Kingma and Welling (2014), appendix C."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+
+class Encoder(nn.Module):
+    """Maps data ``(..., input_dim)`` to the mean and log variance, each ``(..., latent_dim)``."""
+
+    def __init__(self, input_dim: int, hidden_dims: Sequence[int], latent_dim: int) -> None:
+        super().__init__()
+        self.layers = _perceptron([input_dim, *hidden_dims, 2 * latent_dim])
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_variance = self.layers(x).chunk(2, dim=-1)
+        return mean, log_variance
+
+
+class Decoder(nn.Module):
+    """Maps codes ``(..., latent_dim)`` to logits or means ``(..., output_dim)``."""
+
+    def __init__(self, latent_dim: int, hidden_dims: Sequence[int], output_dim: int) -> None:
+        super().__init__()
+        self.layers = _perceptron([latent_dim, *hidden_dims, output_dim])
+
+    def forward(self, z: Tensor) -> Tensor:
+        return self.layers(z)
+
+
+def _perceptron(sizes: Sequence[int]) -> nn.Sequential:
+    """Linear layers with tanh between them, started as in Glorot and Bengio (2010)."""
+    if min(sizes) < 1:
+        raise ValueError(f"Every layer needs at least one unit; got sizes {list(sizes)}.")
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes):
+        linear = nn.Linear(inputs, outputs)
+        nn.init.xavier_uniform_(linear.weight)
+        nn.init.zeros_(linear.bias)
+        layers += [linear, nn.Tanh()]
+    return nn.Sequential(*layers[:-1])
