@@ -1,29 +1,18 @@
 """One chain: the memory that the native sampler works in, and a snapshot of its state."""
 
-from typing import Protocol
-
 import numpy as np
 
 from inference.mcmc import layout
+from inference.mcmc.density import Density
 from inference.mcmc.kernel import advance
 from inference.mcmc.metric import fit_space_size
 from inference.mcmc.simd import LANES
 from inference.mcmc.state import ChainState, Metric, Run, Settings
-from inference.mcmc.warmup import schedule
+KNOB=[10,50,4,.25,5,25,.8,2,1,6,.4,.8,0,24,.25,3,40,1.1,0,0,0,0,0,0]
 
 _MAX_SUBSPACE = 512
-_HISTORY_DOUBLES = 2**22  # a window of draws is thinned to about this size
-
-
-class Density(Protocol):
-    """C functions `int32 f(position, value, gradient, workspace)` of a log density."""
-
-    size: int
-    address: int
-    fallback_address: int  # called where the first gives GUARD_FAILED
-    cost: float  # rough processor cycles of one call
-
-    def new_workspace(self) -> np.ndarray: ...
+_MAX_HISTORY = 1024
+_HISTORY_DOUBLES = 2**22  # a window of draws holds at most about this many numbers
 
 
 def _aligned_zeros(count: int) -> np.ndarray:
@@ -52,7 +41,7 @@ class Chain:
         self._density = density  # owns the machine code
         self._start = state
         warming = state.iteration < settings.warmup
-        plan, capacity = schedule(settings.warmup, int(np.clip(_HISTORY_DOUBLES // width, 32, 512)))
+        capacity = min(max(_HISTORY_DOUBLES // width, 32), max(settings.warmup, 1), _MAX_HISTORY)
         max_subspace = min(size, _MAX_SUBSPACE, max(LANES, _HISTORY_DOUBLES // width))
         rank = max(max_subspace, len(state.metric.weights))
         self._arrays = arrays = _carve(
@@ -72,7 +61,6 @@ class Chain:
         )
         self._records = arrays.pop("record").view(layout.CHAIN)
         arrays["workspace"] = density.new_workspace()
-        arrays["schedule"] = plan
         arrays["draws"] = np.empty((draws, size))
         arrays["statistics"] = np.empty((draws, layout.STATISTIC_COUNT))
 
@@ -90,6 +78,8 @@ class Chain:
             "fallback": density.fallback_address,
             "gradient_cost": density.cost,
             "size": size,
+            "caution": 1.0,
+"knob":KNOB,
             "width": width,
             "max_depth": settings.max_depth,
             "warmup": settings.warmup,
@@ -104,23 +94,20 @@ class Chain:
             "rank": len(metric.weights),
         }.items():
             self._record[name] = value
-        self.move_to(state.position, state.random)
-
-    def move_to(self, position: np.ndarray, random: np.ndarray) -> None:
-        """Set the position and the random words, keeping the tuning."""
-        self._position()[:] = position
-        for name, word in zip(layout.RANDOM_WORDS, random, strict=True):
-            self._record[name] = word
+        self._move_to(state.position, state.random)
 
     def run(self) -> None:
-        """Iterate until the draws are made, `stop` is called or the density fails. Frees the GIL."""
+        """Iterate until the draws are made or the chain is stopped. Frees the GIL."""
         advance(self._records, self._until)
 
-    def step(self) -> dict[str, float]:
-        """Make one transition, stored in place of the first draw, and give its statistics."""
-        self._record["first_stored"] = self.iteration
-        advance(self._records, self.iteration + 1)
-        return dict(zip(layout.STATISTICS, self._arrays["statistics"][0].tolist(), strict=True))
+    def plan_step(self, position: np.ndarray, random: np.ndarray) -> None:
+        """Make the next `run` one transition from here, stored as the first draw. Tuning stays."""
+        self._move_to(position, random)
+        self._record["stop"] = 0
+        self._record["first_stored"], self._until = self.iteration, self.iteration + 1
+
+    def first_statistics(self) -> np.ndarray:
+        return self._arrays["statistics"][0]
 
     def stop(self) -> None:
         """Make `run` return after its current gradient. Any thread may call this."""
@@ -150,7 +137,7 @@ class Chain:
         )
 
     def result(self) -> Run:
-        """The finished draws. An unfinished warm-up is dropped: it repeats exactly from its start."""
+        """The finished draws. An unfinished warm-up is dropped: it will repeat exactly."""
         count = max(0, self.iteration - int(self._record["first_stored"]))
         state = self.state() if self.iteration >= self._record["warmup"] else self._start
         return Run(state, self._arrays["draws"][:count], self._arrays["statistics"][:count])
@@ -158,3 +145,8 @@ class Chain:
     def _position(self) -> np.ndarray:
         start = 2 * int(self._record["slot"]) * self._width
         return self._arrays["points"][start : start + self._size]
+
+    def _move_to(self, position: np.ndarray, random: np.ndarray) -> None:
+        self._position()[:] = position
+        for name, word in zip(layout.RANDOM_WORDS, random, strict=True):
+            self._record[name] = word

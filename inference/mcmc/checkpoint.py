@@ -22,6 +22,7 @@ class Checkpoint(NamedTuple):
     settings: Settings
     seed: int
     sites: list[list]  # [name, shape] of each sampled site, in the order of a position
+    points: np.ndarray  # where the compiled code is recorded and checked
     probes: np.ndarray  # the log density at each chain's position, to recognise model and data
     sampling_time: float
 
@@ -35,7 +36,7 @@ def check_writable(path: str | os.PathLike) -> None:
 
 def write_checkpoint(path: str | os.PathLike, checkpoint: Checkpoint) -> None:
     """Write the file beside `path` and then move it there, so a failure loses nothing."""
-    arrays, chains = {"probes": checkpoint.probes}, []
+    arrays, chains = {"points": checkpoint.points, "probes": checkpoint.probes}, []
     for index, (state, draws, statistics) in enumerate(checkpoint.runs):
         fields = {"draws": draws, "statistics": statistics, **state._asdict()}
         fields |= fields.pop("metric")._asdict()
@@ -93,8 +94,9 @@ def read_checkpoint(path: str | os.PathLike) -> Checkpoint:
                     f"version {VERSION}. Upgrade pyro-models."
                 )
             description = json.loads(header["run"])
-            chains, probes = description["chains"], file.get_tensor("probes")
-            for key in set(file.keys()) - {"probes"}:
+            chains = description["chains"]
+            points, probes = file.get_tensor("points"), file.get_tensor("probes")
+            for key in set(file.keys()) - {"points", "probes"}:
                 index, name = key.split(".")
                 chains[int(index)][name] = file.get_tensor(key)
         return Checkpoint(
@@ -102,6 +104,7 @@ def read_checkpoint(path: str | os.PathLike) -> Checkpoint:
             settings=Settings(**description["settings"]),
             seed=description["seed"],
             sites=description["sites"],
+            points=points,
             probes=probes,
             sampling_time=description["sampling_time"],
         )

@@ -133,14 +133,14 @@ def convergence_problems(
     saturated = int((statistics["tree_depth"] >= max_depth).sum())
     if saturated > 0.01 * energy.size:
         problems.append(
-            f"{saturated} of {energy.size} transitions reached the tree depth limit of {max_depth}. "
+            f"{saturated} of {energy.size} transitions reached the tree depth limit, {max_depth}. "
             "Raise max_depth, or reparameterise."
         )
     if energy.shape[1] >= MIN_DRAWS:
         jumps = np.square(np.diff(energy)).mean(axis=1)
         if (jumps < MIN_ENERGY_FRACTION * energy.var(axis=1)).any():
             problems.append(
-                f"The energy changes slowly (E-BFMI is below {MIN_ENERGY_FRACTION}), as in a funnel "
-                "or heavy tails. Reparameterise, or use tighter priors on scales."
+                f"The energy changes slowly (E-BFMI is below {MIN_ENERGY_FRACTION}), as in a "
+                "funnel or heavy tails. Reparameterise, or use tighter priors on scales."
             )
     return problems

@@ -14,7 +14,16 @@ from inference.mcmc.simd import doubles, native, offset
 from inference.mcmc.transition import transition
 from inference.mcmc.warmup import adapt, depth_cap
 
-_NATIVE_MODULES = ["layout", "simd", "random", "leapfrog", "transition", "linalg", "metric", "warmup"]
+_NATIVE_MODULES = [
+    "layout",
+    "simd",
+    "random",
+    "leapfrog",
+    "transition",
+    "linalg",
+    "metric",
+    "warmup",
+]
 
 
 @native

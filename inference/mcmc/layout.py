@@ -42,7 +42,6 @@ _ADDRESSES = [
     "scale",  # the metric's diagonal part
     "basis",  # its directions, or its dense matrix
     "weights",  # stretch - 1 for each direction
-    "schedule",  # one row for each warm-up iteration
     "history",  # a ring of `capacity` pairs of position and gradient
     "fit_space",  # scratch for fitting the metric
     "draws",  # output, `size` doubles a row
@@ -63,6 +62,9 @@ _INTEGERS = [
     "rank",
     "capacity",
     "recorded",
+    "recorded_at_height",
+    "age",  # iterations since the log density last reached a new height
+    "since_fit",
     "subspace",  # dimension in which the metric's directions were last sought
     "max_subspace",
     "warmup_steps",
@@ -81,12 +83,14 @@ _REALS = [
     "typical_steps",
     "reversals",  # how often the step size has changed course
     "last_miss",
+    "height",
+    "caution",  # shrinks the tolerated rejection rate after divergences
 ]
 RANDOM_WORDS = ["random_a", "random_b", "random_c", "random_count"]
 
 CHAIN = np.dtype(
     [(name, np.int64) for name in _ADDRESSES + _INTEGERS]
     + [(name, np.float64) for name in _REALS]
-    + [(name, np.uint64) for name in RANDOM_WORDS],
+    + [(name, np.uint64) for name in RANDOM_WORDS]+[('knob',np.float64,(24,))],
     align=True,
 )

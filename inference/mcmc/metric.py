@@ -82,6 +82,7 @@ def _fit_diagonal(chain: Record, data: Matrix, training: int) -> None:
         sums[i] = origin[i] + sums[i] / count
     for i in range(chain.size):
         fitted = math.sqrt(math.sqrt(squares[i] / squares[width + i]))
+        fitted *= (math.sqrt(squares[i] * squares[width + i]) / count) ** chain.knob[18]
         if 1e-100 < fitted < 1e100:
             scale[i] = fitted
         squares[i] = 1.0 / scale[i]
@@ -114,7 +115,7 @@ def _low_rank_cost(chain: Record, rank: int) -> float:
 @native
 def _affordable_subspace(chain: Record, training: int) -> int:
     """The dimension of the largest subspace that can be searched within the budget."""
-    budget = _FIT_BUDGET * chain.typical_steps * _step_cost(chain)
+    budget = chain.knob[16] * chain.typical_steps * _step_cost(chain)
     best = chain.subspace if chain.metric != DIAGONAL else 0  # never lose what has paid off
     for dimension in range(best + 1, chain.max_subspace + 1):
         cost = dimension * dimension * (360.0 + 3.0 * dimension + 0.5 * training)
@@ -191,6 +192,8 @@ def _confirm_stretches(directions: Matrix, held_out: Matrix, stretches: Pointer)
             gradients += dot(direction, row(held_out, count + n), width) ** 2
         seen = math.sqrt(math.sqrt(draws / gradients))
         median = max(min(fitted, seen), min(max(fitted, seen), 1.0))
+        if median > 1.0:
+            median = median ** (1.0 + chain.knob[19])
         stretches[j] = median if 0.0 < median < math.inf and 0.0 < fitted < math.inf else 1.0
 
 
@@ -205,7 +208,7 @@ def _choose_directions(chain: Record, stretches: Pointer, count: int) -> None:
     step = _step_cost(chain)
     best = math.inf
     if chain.size <= chain.max_subspace:
-        best = _HARMLESS_STRETCH * chain.size**0.25 * (step + _dense_cost(chain))
+        best = chain.knob[17] * chain.size**0.25 * (step + _dense_cost(chain))
     best_low = best_high = 1.0
     chain.metric = DENSE
     for j in range(count + 1):
@@ -226,7 +229,7 @@ def _choose_directions(chain: Record, stretches: Pointer, count: int) -> None:
             rank = stiff_kept
             for i in range(count):
                 rank += stretches[i] > high
-            cost = max(high, _HARMLESS_STRETCH) * steps * (step + _low_rank_cost(chain, rank))
+            cost = max(high, chain.knob[17]) * steps * (step + _low_rank_cost(chain, rank))
             if cost < best:
                 best, best_low, best_high = cost, low, high
                 chain.metric = LOW_RANK if rank else DIAGONAL

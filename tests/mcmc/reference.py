@@ -1,4 +1,4 @@
-"""A slow, recursive No-U-Turn transition, which draws its random numbers in the fast one's order."""
+"""A slow, recursive NUTS transition, which draws its random numbers in the fast one's order."""
 
 from dataclasses import dataclass
 
