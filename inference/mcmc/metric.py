@@ -82,7 +82,6 @@ def _fit_diagonal(chain: Record, data: Matrix, training: int) -> None:
         sums[i] = origin[i] + sums[i] / count
     for i in range(chain.size):
         fitted = math.sqrt(math.sqrt(squares[i] / squares[width + i]))
-        fitted *= (math.sqrt(squares[i] * squares[width + i]) / count) ** chain.knob[18]
         if 1e-100 < fitted < 1e100:
             scale[i] = fitted
         squares[i] = 1.0 / scale[i]
@@ -192,8 +191,6 @@ def _confirm_stretches(directions: Matrix, held_out: Matrix, stretches: Pointer)
             gradients += dot(direction, row(held_out, count + n), width) ** 2
         seen = math.sqrt(math.sqrt(draws / gradients))
         median = max(min(fitted, seen), min(max(fitted, seen), 1.0))
-        if median > 1.0:
-            median = median ** (1.0 + chain.knob[19])
         stretches[j] = median if 0.0 < median < math.inf and 0.0 < fitted < math.inf else 1.0
 
 
