@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 TARGET_ACCEPT = 0.8
+# NumPyro and Stan leave the metric to the user, and an expert picks a dense one for these.
+DENSE_METRIC_MODELS = ("diamonds", "gauss_mix", "garch", "ar_k", "gp_poisson", "hmm", "wells")
 
 
 class Plan(NamedTuple):

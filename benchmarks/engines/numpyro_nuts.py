@@ -10,7 +10,7 @@ import jax
 import numpyro
 from numpyro.infer import MCMC, NUTS
 
-from benchmarks.engines import FULL_PLAN, TARGET_ACCEPT, Plan, Run, Sampler
+from benchmarks.engines import DENSE_METRIC_MODELS, FULL_PLAN, TARGET_ACCEPT, Plan, Run, Sampler
 from benchmarks.posteriors import load_inputs
 from benchmarks.posteriors.numpyro_programs import MODELS
 
@@ -45,7 +45,8 @@ def prepare(model: str, cores: int) -> Sampler:
 
     @functools.cache
     def compiled(plan: Plan) -> Callable[[int], Any]:
-        kernel = NUTS(conditioned, target_accept_prob=TARGET_ACCEPT)
+        dense = model in DENSE_METRIC_MODELS
+        kernel = NUTS(conditioned, target_accept_prob=TARGET_ACCEPT, dense_mass=dense)
         return compile_chains(kernel, plan.chains, plan.iterations, plan.iterations)
 
     def sample(engine: str, plan: Plan, seed: int) -> Run:

@@ -5,7 +5,8 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.infer import MCMC, NUTS, init_to_uniform
+from pyro.infer import MCMC, NUTS
+from pyro.infer.autoguide import init_to_uniform
 
 from benchmarks.engines import TARGET_ACCEPT, Plan, Run, Sampler
 from benchmarks.posteriors.pyro_programs import PROGRAMS

@@ -11,7 +11,7 @@ import arviz
 import cmdstanpy
 
 from benchmarks import posteriors
-from benchmarks.engines import TARGET_ACCEPT, Plan, Run, Sampler
+from benchmarks.engines import DENSE_METRIC_MODELS, TARGET_ACCEPT, Plan, Run, Sampler
 
 PACKAGES = ("cmdstanpy",)
 PROGRAMS_DIRECTORY = Path(posteriors.__file__).parent / "stan"
@@ -46,6 +46,7 @@ def prepare(model: str, cores: int) -> Sampler:
             iter_warmup=plan.iterations,
             iter_sampling=plan.iterations,
             adapt_delta=TARGET_ACCEPT,
+            metric="dense_e" if model in DENSE_METRIC_MODELS else "diag_e",
             seed=seed,
             refresh=plan.iterations,
             show_progress=False,
