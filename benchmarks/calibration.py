@@ -11,6 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyro
@@ -68,7 +69,7 @@ MODELS = {m.__name__: m for m in (logistic_regression, hierarchical, constrained
 def simulate_ranks(model: Callable[..., None], seed: int) -> tuple[dict[str, int], int]:
     """One simulation's rank for each quantity, and its number of divergences."""
     pyro.set_rng_seed(seed)
-    trace = pyro.poutine.util.prune_subsample_sites(pyro.poutine.trace(model).get_trace())
+    trace: Any = pyro.poutine.util.prune_subsample_sites(pyro.poutine.trace(model).get_trace())
     truth = {name: trace.nodes[name]["value"] for name in trace.stochastic_nodes}
     y = truth.pop("y")
     truth["log-likelihood"] = trace.nodes["y"]["fn"].log_prob(y).sum()

@@ -48,7 +48,7 @@ def prepare(model: str, cores: int) -> Sampler:
         )
         mcmc.run(*arguments)
         latents = mcmc.get_samples()
-        traces = [
+        traces: list[Any] = [
             pyro.poutine.trace(
                 pyro.condition(program.model, {name: values[i] for name, values in latents.items()})
             ).get_trace(*arguments)

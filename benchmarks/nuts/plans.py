@@ -29,7 +29,7 @@ FIRST_ITERATIONS = {
 
 
 def plans_to_try(engine: str, model: str, cores: int, capped: bool) -> list[Plan]:
-    """Plans from longest to shortest; the first that ends within the cap, or the last, is scored."""
+    """Plans, longest first. The first to end within the cap is scored; the last has no cap."""
     if engine == PYRO:
         ladder = [Plan(1, iterations) for iterations in SHORT_ITERATIONS]
     else:

@@ -71,7 +71,8 @@ def hmm(y: np.ndarray) -> None:
     emissions = pm.logp(pm.Normal.dist(mu, 1), y[:, None])
 
     # Scalar states spare the loop an array allocation at each step.
-    def step(emission1, emission2, forward1, forward2, stay1, leave1, leave2, stay2):
+    def step(*scalars: pt.TensorVariable) -> tuple[pt.TensorVariable, pt.TensorVariable]:
+        emission1, emission2, forward1, forward2, stay1, leave1, leave2, stay2 = scalars
         return (
             pt.logaddexp(forward1 + stay1, forward2 + leave2) + emission1,
             pt.logaddexp(forward1 + leave1, forward2 + stay2) + emission2,
