@@ -1,0 +1,135 @@
+"""Posterior draws from a trained guide."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inference.program import ModelError, check_names, evaluation_mode, map_draws
+from inference.variational.batches import cover
+from inference.variational.enumeration import Enumeration
+from inference.variational.pair import Pair
+from inference.variational.rows import Batch
+from inference.variational.sites import SetValues, Sites, frame_of, latents, record
+
+
+def draw_posterior(pair: Pair, batch: Batch, draws: int, keep: Sequence[str] | None) -> Any:
+    from inference.results import check_memory, to_arviz
+
+    with evaluation_mode(pair.given_model, pair.given_guide), torch.no_grad():
+        _prepare_trained(pair, batch)
+        names = pair.inspection.names("latent", "deterministic")
+        if keep is not None:
+            check_names(keep, names, "keep")
+            names = [keep] if isinstance(keep, str) else list(keep)
+        with pair.scope():
+            drawer = _Drawer(pair, batch, names)
+            sites = {
+                name: replace(pair.inspection.sites[name], shape=tuple(value.shape))
+                for name, value in drawer.draw().items()
+            }
+            shapes = {name: site.shape for name, site in sites.items()}
+            check_memory(shapes, draws, itemsize=pair.dtype.itemsize)
+            # One at a time: torch's samplers write in place, which vmap does not allow.
+            arrays = map_draws(drawer.draw, [], count=draws, bytes_per_draw=sys.maxsize)
+    observed = {
+        name: value
+        for name, value in pair.inspection.observed_data.items()
+        if value.layout is torch.strided
+        and all(frame.size == frame.full_size for frame in pair.inspection.sites[name].plates)
+    }
+    return to_arviz(
+        {
+            "posterior": {name: array[None] for name, array in arrays.items()},
+            "observed_data": observed,
+        },
+        {**pair.inspection.sites, **sites},
+        attrs={"method": "variational"},
+        params=pair.parameters.constrained(),
+    )
+
+
+def _prepare_trained(pair: Pair, batch: Batch) -> None:
+    store = pair.parameters.unconstrained
+    trained = set(store)
+    try:
+        pair.prepare(batch)
+    finally:
+        untrained = [name for name in store if name not in trained]
+        for name in untrained:
+            del store[name]
+    if untrained:
+        raise ModelError(
+            f"The fit has no value for the parameters {untrained[:5]}. Use the model and guide "
+            "that were fitted."
+        )
+
+
+class _Drawer:
+    """One joint draw. A plate that takes its own batches is visited batch by batch."""
+
+    def __init__(self, pair: Pair, batch: Batch, names: list[str]) -> None:
+        self.pair, self.batch, self.names = pair, batch, names
+        model_run, guide_run = pair.first_run
+        self.needs_model = not set(names) <= guide_run.sites.keys()
+        self.enumeration = Enumeration(pair, batch) if pair.summed_out else None
+        chosen = pair.plates_with_given_rows(batch)
+        frames = {
+            frame.name: frame
+            for name in names
+            for frame in model_run.sites[name]["cond_indep_stack"]
+            if frame.size != frame.full_size and frame.name not in chosen
+        }
+        if len(frames) > 1 or not all(frame.vectorized for frame in frames.values()):
+            raise ModelError(
+                f"Plates {sorted(frames)} each take a random part of their rows, so their sites "
+                "cannot be drawn whole. Name other sites with keep=[...], or turn subsampling off."
+            )
+        self.frame = next(iter(frames.values()), None)
+
+    def draw(self) -> dict[str, Tensor]:
+        if self.frame is None:
+            sites = self._run({})
+            return {name: _value(sites, name) for name in self.names}
+        plate, shared, values = self.frame.name, {}, {}
+        for rows in cover(torch.arange(self.frame.full_size), self.frame.size):
+            sites = self._run({**shared, plate: rows})
+            shared = {
+                name: site["value"]
+                for name, site in latents(sites).items()
+                if not frame_of(site, plate)
+            }
+            for name in self.names:
+                value, dims = _value(sites, name), self.pair.inspection.sites[name].dims
+                if plate not in dims:
+                    values[name] = value
+                    continue
+                axis, shape = dims.index(plate), list(value.shape)
+                shape[axis] = self.frame.full_size
+                if name not in values:
+                    values[name] = value.new_empty(shape)
+                values[name].index_copy_(axis, rows.to(value.device), value)
+        return values
+
+    def _run(self, given: dict[str, Tensor]) -> Sites:
+        pair, (args, kwargs) = self.pair, self.batch[:2]
+        with pair.on(self.batch), SetValues(given):
+            guide_run = record(pair.guide, args, kwargs)
+            if pair.guide_runs_model or not self.needs_model:
+                return guide_run.sites
+            drawn = {**guide_run.plates, **latents(guide_run.sites)}
+            values = {**given, **{name: site["value"] for name, site in drawn.items()}}
+            if self.enumeration is None:
+                model = SetValues(values)(pair.model)
+            else:
+                model = self.enumeration.posterior_model(values)
+            return {**guide_run.sites, **record(model, args, kwargs).sites}
+
+
+def _value(sites: Sites, name: str) -> Tensor:
+    if name not in sites:
+        raise ModelError(f"Site {name!r} exists in some draws only. Leave it out with keep=[...].")
+    return sites[name]["value"].as_subclass(Tensor)

@@ -1,0 +1,122 @@
+"""The negative evidence lower bound, as a module."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from inference.program import PYRO_LOCK, ModelError, seeded
+from inference.variational.dependence import unread_draws
+from inference.variational.enumeration import Enumeration, needs_enumeration
+from inference.variational.estimator import Estimator
+from inference.variational.pair import Pair
+from inference.variational.row_binding import RowBinding, is_row_bound
+from inference.variational.rows import Batch
+
+Loss = Callable[[Batch], Tensor]
+
+
+def elbo_loss(pair: Pair, batch: Batch, particles: int) -> Loss:
+    """The negative ELBO of a prepared pair, as a function of a batch."""
+    if needs_enumeration(pair):
+        one_draw = Enumeration(pair, batch).loss
+    else:
+        unread: frozenset[str] = frozenset()
+        if not pair.guide_runs_model:
+            with pair.on(batch):
+                unread = unread_draws(pair.given_guide, batch.args, batch.kwargs)
+        estimator = Estimator(tuple(pair.first_run[1].sites), unread)
+
+        def one_draw(batch: Batch) -> Tensor:
+            model_run, guide_run = pair.run(batch)
+            return estimator.loss(model_run.sites, guide_run.sites)
+
+    if particles == 1:
+        return one_draw
+    return lambda batch: torch.stack([one_draw(batch) for _ in range(particles)]).mean()
+
+
+class ELBO(nn.Module):
+    """``loss(*args)`` estimates -E_q[log p(x, z) - log q(z)], a scalar with an unbiased gradient.
+
+    KL terms are analytic where that is valid. Discrete latents are summed out if the guide lacks
+    them, and sites without ``rsample`` get a score-function gradient. The first call checks the
+    model and guide, and creates their ``pyro.param`` values, which live in this module and not in
+    Pyro's store: make that call before handing ``loss.parameters()`` to an optimiser.
+
+    Args:
+        guide: Any Pyro guide, or None for an automatic one.
+        particles: Draws from the guide to average.
+    """
+
+    def __init__(self, model: Callable, guide: Callable | None, particles: int = 1) -> None:
+        super().__init__()
+        if not isinstance(particles, int) or particles < 1:
+            raise ValueError(f"particles must be a positive integer; got {particles!r}.")
+        self.particles = particles
+        self.pair = Pair(model, guide, "data")
+        self.programs = nn.ModuleList(dict.fromkeys(self.pair.parameters.owners))
+        self.free = nn.ParameterList()
+        self._loss: Loss | None = None
+        self._listed_early: set[Tensor] | None = None
+
+    def forward(
+        self, *args: Any, kwargs: Mapping[str, Any] | None = None, seed: int | None = None
+    ) -> Tensor:
+        pair = self.pair
+        with PYRO_LOCK:
+            pair.adopt_dtype()
+            if self._loss is None:
+                self._prepare(args, kwargs, seed)
+            assert self._loss is not None
+            batch = pair.arguments(args, kwargs)
+            self._binding.check(batch)
+            # Each call may bring new data, so torch's checks stay as the caller has them.
+            with seeded(seed), pair.scope(torch.distributions.Distribution._validate_args):
+                loss = self._loss(batch)
+        self._register_new_parameters()
+        return loss
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        """Copies of the ``pyro.param`` values, on their natural scale."""
+        return self.pair.parameters.constrained()
+
+    def scope(self) -> Any:
+        """A context in which plain Pyro code sees these parameters."""
+        return self.pair.parameters.scope()
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        listed = list(super().parameters(recurse))
+        if self._loss is None:
+            self._listed_early = set(listed)
+        return iter(listed)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for child in self.children():
+            child.zero_grad(set_to_none)
+
+    def _prepare(self, args: tuple, kwargs: Any, seed: int | None) -> None:
+        pair = self.pair
+        # The checks draw numbers too; the first call must use the same ones as any other.
+        with seeded(torch.initial_seed() + 1 if seed is None else seed), pair.buffers_untouched():
+            pair.adopt_dtype(pair.arguments(args, kwargs))
+            batch = pair.arguments(args, kwargs)
+            pair.prepare(batch)
+            with pair.scope():
+                self._loss = elbo_loss(pair, batch, self.particles)
+        self._binding = RowBinding.to(batch) if is_row_bound(pair, batch) else RowBinding()
+        self.programs.extend(set(pair.parameters.owners) - set(self.programs))
+        self._register_new_parameters()
+        if self._listed_early is not None and set(self.parameters()) - self._listed_early:
+            raise ModelError(
+                "parameters() was read before the first call had created them all, so an "
+                "optimiser would miss some. Call loss(*args) once, then build the optimiser."
+            )
+
+    def _register_new_parameters(self) -> None:
+        known = set(super().parameters())
+        for tensor in self.pair.parameters.trainable():
+            if tensor not in known:
+                self.free.append(tensor)

@@ -1,0 +1,126 @@
+"""Exact sums over discrete latents, through Pyro's tensor variable elimination."""
+
+from collections.abc import Callable
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer import TraceEnum_ELBO, infer_discrete
+from torch import Tensor
+
+from inference.program import ModelError, evaluation_mode, seeded
+from inference.variational.pair import Pair
+from inference.variational.rows import Batch
+from inference.variational.sites import SetValues, is_deterministic, latents, log_prob, record
+
+
+def needs_enumeration(pair: Pair) -> bool:
+    guide_sites = pair.first_run[1].sites.values()
+    return bool(pair.summed_out) or any(
+        site["infer"].get("enumerate") and not pair.guide_runs_model for site in guide_sites
+    )
+
+
+class Enumeration:
+    """Sums out the latents that the guide lacks, and those that it marks for enumeration."""
+
+    def __init__(self, pair: Pair, batch: Batch) -> None:
+        self.pair = pair
+        sites = [site for run in pair.first_run for site in run.sites.values()]
+        self.batch_dims = max(log_prob(site).dim() for site in sites if not is_deterministic(site))
+        self.model = self._marking(pair.model, set(pair.summed_out))
+        self.objective = TraceEnum_ELBO(max_plate_nesting=self.batch_dims)
+        self._check_supported()
+        with torch.no_grad(), evaluation_mode(), pair.on(batch):
+            self._check_broadcasting(batch)
+            with pyro.validation_enabled():
+                self.objective.loss(self.model, pair.guide, *batch.args, **batch.kwargs)
+
+    def loss(self, batch: Batch) -> Tensor:
+        arguments = self.model, self.pair.guide, *batch.args
+        with self.pair.on(batch):
+            if torch.is_grad_enabled():
+                return self.objective.differentiable_loss(*arguments, **batch.kwargs)
+            return torch.tensor(self.objective.loss(*arguments, **batch.kwargs))
+
+    def posterior_model(self, values: dict[str, Tensor]) -> Callable:
+        """The model given the guide's ``values``, with the other latents drawn conditionally."""
+        return infer_discrete(SetValues(values)(self.model), -1 - self.batch_dims)
+
+    @staticmethod
+    def _marking(model: Callable, names: set[str]) -> Callable:
+        def configure(site: dict) -> dict:
+            if site["type"] != "sample":
+                return {}
+            if site["name"] in names:
+                return {"enumerate": "parallel", "expand": False, "num_samples": None}
+            return {"enumerate": None}
+
+        return poutine.infer_config(model, config_fn=configure)
+
+    def _check_supported(self) -> None:
+        model_run, guide_run = self.pair.first_run
+        if self.pair.shared_masks:
+            raise ModelError(
+                f"Site {self.pair.shared_masks[0][0]!r} is masked in the model. When discrete "
+                "latents are summed out, the guide needs the same poutine.mask."
+            )
+        # Pyro's estimator gives a sampled site no credit for terms outside its plates.
+        scored: dict[str, set] = {}
+        for name, site in model_run.sites.items():
+            plates = {frame.name for frame in site["cond_indep_stack"] if frame.vectorized}
+            for earlier, needed in scored.items():
+                if not needed <= plates and not is_deterministic(site):
+                    raise ModelError(
+                        f"Site {name!r} comes after {earlier!r} but outside its plate, which would "
+                        "bias the gradient when other latents are summed out. Give the guide "
+                        "every discrete latent, and mark none for enumeration."
+                    )
+            drawn = guide_run.sites.get(name)
+            if drawn and not drawn["fn"].has_rsample and not drawn["infer"].get("enumerate"):
+                scored[name] = plates
+
+    def _check_broadcasting(self, batch: Batch) -> None:
+        """At the first and last states, each table must agree with a plain run of the model."""
+        guide_run = record(self.pair.guide, *batch[:2])
+        names = set(self.pair.summed_out) | {
+            name
+            for name, site in latents(guide_run.sites).items()
+            if site["infer"].get("enumerate") == "parallel" and not site["infer"].get("num_samples")
+        }
+        values = {
+            name: site["value"]
+            for name, site in {**guide_run.plates, **guide_run.sites}.items()
+            if name not in names
+        }
+        remedy = (
+            f"The model must broadcast over extra left axes of {sorted(names)} for them to be "
+            "summed out: use them elementwise, inside their plates, and index with "
+            "pyro.ops.indexing.Vindex. Or draw them in the guide."
+        )
+        model = SetValues(values)(self._marking(self.pair.model, names))
+        try:
+            with seeded(0):
+                tables = record(poutine.enum(model, -1 - self.batch_dims), *batch[:2])
+            terms = {
+                name: log_prob(site)
+                for name, site in tables.sites.items()
+                if not is_deterministic(site)
+            }
+        except (RuntimeError, IndexError, TypeError, ValueError) as error:
+            raise ModelError(f"{remedy} It raised: {error}") from error
+        for end in (0, -1):
+            states = {name: site["value"] for name, site in tables.plates.items()}
+            for name in names & tables.sites.keys():
+                site = tables.sites[name]
+                state = site["value"].reshape(-1, *site["fn"].event_shape)[end]
+                states[name] = state.expand(self.pair.inspection.sites[name].shape)
+            with seeded(0):
+                plain = record(SetValues({**values, **states})(self.pair.model), *batch[:2]).sites
+            for name, table in terms.items():
+                entry = table[(end,) * max(table.dim() - self.batch_dims, 0)]
+                expected = log_prob(plain[name])
+                if entry.numel() > expected.numel() or not torch.allclose(
+                    entry, expected, rtol=1e-3, atol=1e-4, equal_nan=True
+                ):
+                    raise ModelError(f"Site {name!r} changes under enumeration. {remedy}")

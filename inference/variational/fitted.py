@@ -1,0 +1,112 @@
+"""The result of a variational fit."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inference.program import PYRO_LOCK, seeded
+from inference.variational.drawing import draw_posterior
+from inference.variational.pair import Pair
+from inference.variational.row_binding import RowBinding
+from inference.variational.rows import Batch
+from inference.variational.storage import read_fit, restore_parameters, write_fit
+
+
+class Fit:
+    """A trained guide. Later training of the same modules does not change it.
+
+    Attributes:
+        losses: The negative ELBO of the whole data set at each step, shape ``(steps,)``.
+        validation_losses: That of the validation rows at each evaluation, on the same scale.
+    """
+
+    def __init__(self, pair: Pair, binding: RowBinding, data: Batch | None = None) -> None:
+        self.losses: np.ndarray = np.empty(0)
+        self.validation_losses: np.ndarray = np.empty(0)
+        self._pair, self._binding, self._data = pair, binding, data
+
+    def __repr__(self) -> str:
+        loss = f", loss={self.losses[-100:].mean():.6g}" if len(self.losses) else ""
+        return f"Fit(steps={len(self.losses)}{loss})"
+
+    @property
+    def model(self) -> Callable:
+        return self._pair.given_model
+
+    @property
+    def guide(self) -> Callable:
+        """The guide that was given, or the automatic one. Call it within :meth:`scope`."""
+        return self._pair.given_guide
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        """Copies of what ``pyro.param`` learned, by name, on the natural scale."""
+        return self._pair.parameters.constrained()
+
+    def scope(self) -> AbstractContextManager[None]:
+        """A context in which plain Pyro code, such as ``Predictive``, sees the parameters."""
+        return self._pair.parameters.scope()
+
+    def sample(
+        self,
+        *args: Any,
+        draws: int = 1000,
+        keep: Sequence[str] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+    ) -> Any:
+        """An ArviZ result with the latent and deterministic sites, each ``(1, draws, *shape)``.
+
+        It carries :attr:`params`. New arguments run an amortised guide on new rows; with none,
+        those of the fit are used. ``keep`` names the sites to store.
+        """
+        if not isinstance(draws, int | np.integer) or draws < 1:
+            raise ValueError(f"draws must be a positive integer; got {draws!r}.")
+        if not args and kwargs is None and self._data is not None:
+            args, kwargs = self._data[:2]
+        with PYRO_LOCK, seeded(seed):
+            batch = self._pair.arguments(args, kwargs)
+            self._binding.check(batch)
+            return draw_posterior(self._pair.copy(), batch, draws, keep)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the parameters, module buffers and losses to one safetensors file."""
+        pair = self._pair
+        series = {"losses": self.losses, "validation_losses": self.validation_losses}
+        notes = {
+            "plate": pair.plate,
+            "dtype": str(pair.dtype).removeprefix("torch."),
+            "automatic_guide": pair.automatic_plan,
+            "row_checksums": self._binding.checksums,
+        }
+        tensors = {name: torch.tensor(values) for name, values in series.items()}
+        write_fit(path, pair.parameters, tensors, notes)
+
+
+def load(path: str | os.PathLike, model: Callable, guide: Callable | None = None) -> Fit:
+    """Read what ``fit.save`` wrote into a model and guide built as they were for the fit.
+
+    They need not have run before. Modules get their saved weights in place. Leave out ``guide``
+    if the fit used the automatic one.
+    """
+    description, tensors = read_fit(path)
+    notes = description["notes"]
+    pair = Pair(model, guide, notes["plate"])
+    if (guide is None) != (notes["automatic_guide"] is not None):
+        needed = "its guide" if guide is None else "guide=None, as it used the automatic guide"
+        raise ValueError(f"To load the fit in {path}, pass {needed}.")
+    if guide is None:
+        pair.use_automatic_guide(notes["automatic_guide"])
+    restore_parameters(pair.parameters, description, tensors)
+    pair.dtype = getattr(torch, notes["dtype"])
+    pair.adopt_dtype()
+    pair.parameters.keep()
+    fit = Fit(pair, RowBinding(notes["row_checksums"]))
+    fit.losses = tensors[description["series"]["losses"]].numpy()
+    fit.validation_losses = tensors[description["series"]["validation_losses"]].numpy()
+    return fit

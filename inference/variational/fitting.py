@@ -1,0 +1,194 @@
+"""``fit``: turn its options into checked data, a loss and a training run."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from inference.program import PYRO_LOCK, ModelError, evaluation_mode, seeded
+from inference.variational import batch_checks
+from inference.variational.batches import (
+    Data,
+    Loaded,
+    Slices,
+    Whole,
+    as_batch,
+    choose_batches,
+    held_out_batches,
+    resolve_keys,
+)
+from inference.variational.elbo import ELBO, Loss, elbo_loss
+from inference.variational.fitted import Fit
+from inference.variational.objectives import pyro_loss
+from inference.variational.optimizers import make_optimizer
+from inference.variational.pair import Pair
+from inference.variational.row_binding import RowBinding, is_row_bound
+from inference.variational.rows import Batch
+from inference.variational.training import Training
+
+
+def fit(
+    model: Callable,
+    guide: Callable | None = None,
+    *args: Any,
+    steps: int | None = None,
+    lr: float | None = None,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+    batched: Sequence[str | int] | str | None = None,
+    plate: str = "data",
+    loader: Iterable | None = None,
+    batch_fn: Callable | None = None,
+    optimizer: Any = None,
+    objective: Any = None,
+    validation: Any = None,
+    callbacks: Sequence[Callable[[Fit], object]] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    progress: bool = True,
+) -> Fit:
+    """Maximise the ELBO by stochastic gradients (Hoffman et al. 2013; Kingma and Welling 2014).
+
+    Args:
+        guide: Any Pyro guide, or None for an automatic one. It takes the model's ``args``.
+        steps, epochs: The length of the run. With neither, it stops when the loss has settled.
+        lr: The learning rate. By default 0.001 for ``torch.nn`` layers and 0.05 for the rest,
+            falling towards the end.
+        batch_size: Rows a step. The sites in ``plate`` are rescaled to stand for all rows.
+        batched: Names or positions of the arguments to slice; by default, those as long as the
+            plate.
+        loader: Batches of arguments, such as a ``DataLoader``, in place of ``args``.
+        batch_fn: ``batch_fn(*args)`` returns the arguments to use; called at every step.
+        optimizer: A torch optimiser, a function from parameters to one, or a Pyro optimiser.
+        objective: An :class:`ELBO`, or one of Pyro's, such as ``Trace_ELBO(num_particles=8)``.
+        validation: Held-out arguments, scored regularly. A run that stops by itself also stops
+            when their loss does, and keeps the parameters that scored best.
+        callbacks: Called with the fit after each step. Returning True ends the run.
+
+    Raises:
+        ModelError: If the model, guide, data or batches cannot give a right answer. If the loss
+            stops being finite, the error's ``fit`` holds the last finite parameters.
+    """
+    _check_options(steps, epochs, batch_size, lr)
+    if loader is not None and (args or batch_size or batched is not None):
+        raise ValueError(
+            "A loader supplies the arguments, so leave out args, batch_size and batched. Pass "
+            "constants through kwargs."
+        )
+    pair = Pair(model, guide, plate)
+    with PYRO_LOCK, seeded(seed), torch.enable_grad():
+        with pair.buffers_untouched():
+            pair.adopt_dtype()
+            options = args, kwargs, batch_size, batched, loader, batch_fn
+            data = _choose_data(pair, *options)
+            if pair.adopt_dtype(data.first_batch()):
+                data = _choose_data(pair, *options)
+            batch = _prepare(pair, data)
+            bound = is_row_bound(pair, batch)
+            with pair.scope():
+                if not isinstance(data, Whole):
+                    batch_checks.check_split(pair, data.slices(), batch)
+                loss = _make_loss(objective, pair, batch)
+            validate = _make_validation(pair, data, loss, validation, bound)
+        whole = None if batch_fn or isinstance(data, Loaded) else data.whole
+        weights = pair.parameters.layer_weights()
+        result = Fit(pair, RowBinding.to(whole) if bound and whole else RowBinding(), whole)
+        training = Training(
+            pair,
+            result,
+            loss,
+            data,
+            make_optimizer(optimizer, lr, weights.__contains__),
+            steps=steps if epochs is None else epochs * data.steps_per_epoch,
+            anneal=lr is None and optimizer is None and (steps, epochs) != (None, None),
+            validate=validate,
+            callbacks=[callbacks] if callable(callbacks) else list(callbacks),
+        )
+        try:
+            with pair.scope():
+                training.run(progress)
+        finally:
+            pair.parameters.keep()
+    return result
+
+
+def _check_options(steps: Any, epochs: Any, batch_size: Any, lr: Any) -> None:
+    for name, value in (("steps", steps), ("epochs", epochs), ("batch_size", batch_size)):
+        if value is not None and (not isinstance(value, Integral) or int(value) < 1):
+            raise ValueError(f"{name} must be a positive integer; got {value!r}.")
+    if steps is not None and epochs is not None:
+        raise ValueError("Give steps or epochs, not both.")
+    if lr is not None and not (isinstance(lr, Real) and 0 < float(lr) < math.inf):
+        raise ValueError(f"lr must be a positive number; got {lr!r}.")
+
+
+def _choose_data(
+    pair: Pair,
+    args: tuple,
+    kwargs: Any,
+    batch_size: int | None,
+    batched: Any,
+    loader: Iterable | None,
+    batch_fn: Callable | None,
+) -> Data:
+    def transform(batch: Batch) -> Batch:
+        if batch_fn is None:
+            return batch
+        changed = as_batch(batch_fn(*batch.args))
+        args, kwargs, *_ = pair.arguments(changed.args, changed.kwargs)
+        return batch._replace(args=args, kwargs={**batch.kwargs, **kwargs})
+
+    whole = pair.arguments(args, kwargs)
+    if loader is not None:
+        return Loaded(loader, whole.kwargs, pair, transform)
+    keys = None if batched is None else resolve_keys(batched, whole, pair.given_model)
+    return choose_batches(pair, whole, batch_size, keys, transform)
+
+
+def _prepare(pair: Pair, data: Data) -> Batch:
+    """Run the checks that precede training, and return the batch that they used."""
+    batch, whole = data.first_batch(), None
+    repairs = None
+    if not isinstance(data, Whole):
+        data.split.row_axes.update(batch_checks.find_row_axes(pair, data.slices()))
+        if data.split.row_axes and isinstance(data, Slices):
+            whole = data.transform(data.whole)
+        repairs = batch_checks.check_all_rows(pair, data)
+    pair.prepare(batch, repairs, whole)
+    return batch
+
+
+def _make_loss(objective: Any, pair: Pair, batch: Batch) -> Loss:
+    if objective is None:
+        return elbo_loss(pair, batch, 1)
+    if isinstance(objective, ELBO):
+        if objective.pair.given_model != pair.given_model:
+            raise ValueError("The objective was built for another model than the one to fit.")
+        return elbo_loss(pair, batch, objective.particles)
+    return pyro_loss(objective, pair, batch)
+
+
+def _make_validation(
+    pair: Pair, data: Data, loss: Loss, validation: Any, row_bound: bool
+) -> Callable[[], float] | None:
+    if validation is None:
+        return None
+    if row_bound:
+        raise ModelError(
+            "The guide has parameters for each training row, so it cannot score validation rows. "
+            "Use an amortised guide, or leave out validation."
+        )
+    held_out = held_out_batches(pair, data, validation)
+    for batch in held_out:
+        pair.inspect(batch)
+
+    def validate() -> float:
+        # The same noise each time, so that two scores differ only through the parameters.
+        with torch.no_grad(), seeded(0), evaluation_mode(pair.given_model, pair.given_guide):
+            losses = [loss(batch).item() for batch in held_out]
+        return statistics.fmean(losses, [batch.size or 1 for batch in held_out])
+
+    return validate

@@ -1,0 +1,166 @@
+"""Guides made of other guides, and the one that ``guide=None`` stands for."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.infer.autoguide import (
+    AutoGuide,
+    AutoMultivariateNormal,
+    AutoNormal,
+    AutoNormalMessenger,
+    init_to_feasible,
+    init_to_mean,
+)
+from pyro.poutine.messenger import Messenger
+from torch import Tensor, nn
+from torch.distributions import constraints
+
+from inference.program import ModelError
+from inference.program.sites import is_plate
+from inference.variational.modules import owner, reachable_modules
+from inference.variational.sites import Site, Sites, base_of, is_point_mass, latents, runs_model
+
+# Past this many numbers a full covariance takes many more steps to learn than its diagonal.
+MAX_JOINT_SIZE = 64
+
+
+class CombinedGuide(nn.Module):
+    """Runs several guides in turn. Plates of one name share their rows."""
+
+    def __init__(self, guides: tuple[Callable, ...]) -> None:
+        super().__init__()
+        self.combined_guides = guides
+        self.parts = nn.ModuleList(part for part in map(owner, guides) if part is not None)
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        with _SharedPlates() as shared:
+            for guide in self.combined_guides:
+                guide(*args, **kwargs)
+        return shared.values
+
+
+def combine_guides(*guides: Callable) -> CombinedGuide:
+    """One guide from several, each covering its own sites and taking the model's arguments.
+
+    Give an autoguide its sites with ``poutine.block(model, expose=[...])``. The result is an
+    ordinary Pyro guide, which returns its draws by name.
+    """
+    names: set[str] = set()
+    for index, guide in enumerate(guides):
+        if runs_model(guide):
+            raise ModelError(
+                f"{type(guide).__name__} runs the whole model, so it cannot be combined. "
+                "Use AutoNormal for its sites."
+            )
+        if not isinstance(guide, AutoGuide):
+            continue
+        # An autoguide names its parameters after its class, so two of a kind would share them.
+        if guide._pyro_name in names and guide.prototype_trace is None:
+            guide._pyro_name += f"_{index}"
+        elif guide._pyro_name in names and isinstance(getattr(guide, "loc", None), Tensor):
+            raise ModelError(
+                f"Two guides have already run under the name {guide._pyro_name!r} and would "
+                "share parameters. Combine them before their first call."
+            )
+        names.add(guide._pyro_name)
+    return CombinedGuide(guides)
+
+
+class _SharedPlates(Messenger):
+    def __init__(self) -> None:
+        self.rows: dict[str, Tensor] = {}
+        self.values: dict[str, Tensor] = {}
+
+    def _pyro_sample(self, msg: Site) -> None:
+        name = msg["name"]
+        if is_plate(msg) and name in self.rows:
+            if len(self.rows[name]) == (msg["fn"].subsample_size or len(self.rows[name])):
+                msg["value"] = self.rows[name]
+            msg["stop"] = True
+        elif name in self.values:
+            raise ModelError(f"Two of the combined guides draw {name!r}. Leave it to one of them.")
+
+    def _pyro_post_sample(self, msg: Site) -> None:
+        (self.rows if is_plate(msg) else self.values)[msg["name"]] = msg["value"]
+
+
+def autoguides(guide: Callable) -> list[AutoGuide]:
+    """Pyro's autoguides anywhere within ``guide``, outermost first."""
+    found: Iterator[nn.Module] = (
+        module for root in reachable_modules(guide, "").values() for module in root.modules()
+    )
+    return [module for module in dict.fromkeys(found) if isinstance(module, AutoGuide)]
+
+
+def plan_automatic_guide(sites: Sites, plate: str) -> dict[str, list[str]]:
+    """Group a model's continuous latents by the kind of normal guide that suits them."""
+    continuous = {
+        name: site
+        for name, site in latents(sites).items()
+        if not site["fn"].support.is_discrete and not is_point_mass(site["fn"])
+    }
+    if any(has_moving_support(site) for site in continuous.values()) or any(
+        not frame.vectorized for site in continuous.values() for frame in site["cond_indep_stack"]
+    ):
+        return {"sequential": list(continuous)}
+    joint, size = [], 0
+    for name in sorted(continuous, key=lambda name: continuous[name]["value"].numel()):
+        site = continuous[name]
+        size += site["value"].numel()
+        by_row = isinstance(site["mask"], Tensor) or any(
+            frame.name == plate or frame.full_size not in (None, frame.size)
+            for frame in site["cond_indep_stack"]
+        )
+        if size <= MAX_JOINT_SIZE and not by_row:
+            joint.append(name)
+    return {"joint": joint, "independent": [name for name in continuous if name not in joint]}
+
+
+def automatic_guide(model: Callable, plan: dict[str, list[str]]) -> Callable:
+    """Normal guides in unconstrained space (Kucukelbir et al. 2017, ADVI), following ``plan``."""
+    if "sequential" in plan:
+        return AutoNormalMessenger(model, init_loc_fn=_starting_value)
+    kinds = {"joint": AutoMultivariateNormal, "independent": AutoNormal}
+    return combine_guides(
+        *(
+            kinds[kind](_showing(model, set(names)), init_loc_fn=_starting_value)
+            for kind, names in plan.items()
+            if names
+        )
+    )
+
+
+def has_moving_support(site: Site) -> bool:
+    """Whether the bounds of the site are computed from latents or parameters that need gradient."""
+    support = support_of(site["fn"])
+    bounds = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
+    return any(isinstance(bound, Tensor) and bound.requires_grad for bound in bounds)
+
+
+def support_of(distribution: Any) -> constraints.Constraint:
+    """The constraint on each entry, however the entries are grouped into events."""
+    support = base_of(distribution).support
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return support
+
+
+def _showing(model: Callable, names: set[str]) -> Callable:
+    return poutine.block(
+        model,
+        hide_fn=lambda msg: (
+            msg["type"] == "sample"
+            and not (msg["name"] in names or msg["is_observed"] or is_plate(msg))
+        ),
+    )
+
+
+def _starting_value(site: Site) -> Tensor:
+    """The prior mean of an unbounded site. The mean of a vague positive prior is far too large."""
+    if support_of(site["fn"]) is constraints.real:
+        value = init_to_mean(site, fallback=init_to_feasible)
+        if torch.isfinite(value).all():
+            return value
+    return init_to_feasible(site)

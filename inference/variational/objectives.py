@@ -1,0 +1,44 @@
+"""Pyro's own objectives as functions of a batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyro.infer import ELBO, TraceEnum_ELBO
+from torch import Tensor
+
+from inference.program import ModelError
+from inference.variational.enumeration import Enumeration
+from inference.variational.pair import Pair
+from inference.variational.rows import Batch
+
+
+def pyro_loss(objective: Any, pair: Pair, batch: Batch) -> Callable[[Batch], Tensor]:
+    """Use ``loss_and_grads``, the one method that all of them have; it leaves the gradients."""
+    name = type(objective).__name__
+    if not isinstance(objective, ELBO):
+        raise TypeError(
+            "objective must be an inference.ELBO or an instance of one of Pyro's, such as "
+            f"Trace_ELBO(); got {objective!r}."
+        )
+    if pair.summed_out and not isinstance(objective, TraceEnum_ELBO):
+        raise ModelError(
+            f"The guide does not draw {pair.summed_out}, and {name} does not sum them out. "
+            "Leave out objective."
+        )
+    if pair.shared_masks:
+        raise ModelError(
+            f"Site {pair.shared_masks[0][0]!r} is masked in the model, so {name} needs the same "
+            "poutine.mask in the guide. Add it, or leave out objective."
+        )
+    model = Enumeration(pair, batch).model if pair.summed_out else pair.model
+    # Pyro recognises a guide that runs the model by its class, which a repair would hide.
+    guide = pair.given_guide if pair.guide_runs_model else pair.guide
+
+    def loss(batch: Batch) -> Tensor:
+        method = objective.loss_and_grads if torch.is_grad_enabled() else objective.loss
+        with pair.on(batch):
+            value = method(model, guide, *batch.args, **batch.kwargs)
+        return torch.tensor(float(value), dtype=torch.float64)
+
+    return loss

@@ -1,0 +1,252 @@
+"""A model and a guide, checked against each other once and then run together at every step."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import pyro
+import torch
+from pyro.infer.autoguide import AutoGuide
+
+from inference.program import Inspection, Repairs, evaluation_mode, inspect_model, prepare_arguments
+from inference.program.scopes import model_scope
+from inference.variational import guide_checks
+from inference.variational.guides import autoguides, automatic_guide, plan_automatic_guide
+from inference.variational.parameters import Parameters
+from inference.variational.rows import Batch, Rows, declared_plates, resized_plates, with_rows
+from inference.variational.sites import (
+    Feasible,
+    Recorder,
+    SetValues,
+    Sites,
+    record,
+    runs_model,
+    split_run,
+)
+
+
+class Pair:
+    """Owns the parameters of a model and guide. Its methods run inside :meth:`scope`.
+
+    :meth:`prepare` sets ``model`` and ``guide`` (the programs with any repairs), ``inspection``,
+    ``summed_out`` (discrete latents that the guide lacks) and ``first_run``.
+    """
+
+    def __init__(self, model: Callable, guide: Callable | None, plate: str) -> None:
+        if not callable(model) or not (guide is None or callable(guide)):
+            raise TypeError(
+                "The model and the guide come first, and must be functions or modules; got "
+                f"{type(model).__name__} and {type(guide).__name__}. Pass None for an automatic "
+                "guide."
+            )
+        self.given_model, self.plate = model, plate
+        self.given_guide: Any = None
+        self.parameters = Parameters()
+        self.parameters.watch("model", model)
+        self.automatic_plan: dict[str, list[str]] | None = None
+        self.dtype = torch.get_default_dtype()
+        self.autoguides: list[AutoGuide] = []
+        if guide is not None:
+            self._set_guide(guide)
+
+    def _set_guide(self, guide: Callable) -> None:
+        self.given_guide, self.autoguides = guide, autoguides(guide)
+        self.guide_runs_model = runs_model(guide)
+        self.parameters.watch("guide", guide)
+
+    def use_automatic_guide(self, plan: dict[str, list[str]]) -> None:
+        self.automatic_plan = plan
+        self._set_guide(automatic_guide(self.given_model, plan))
+
+    @contextmanager
+    def scope(self, validate: bool = False) -> Iterator[None]:
+        with (
+            model_scope(self.dtype, validate),
+            pyro.validation_enabled(validate),
+            self.parameters.scope(),
+        ):
+            yield
+
+    def copy(self) -> "Pair":
+        """A pair to prepare for other data, with the same parameters."""
+        return copy.copy(self)
+
+    @contextmanager
+    def buffers_untouched(self) -> Iterator[None]:
+        """The checks run the programs many times, which must not move BatchNorm's statistics."""
+        with evaluation_mode(self.given_model, self.given_guide):
+            yield
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[Parameters]:
+        """A scope whose new parameters are thrown away."""
+        scratch = Parameters()
+        scratch.unconstrained.update(self.parameters.unconstrained)
+        scratch.constraints.update(self.parameters.constraints)
+        with model_scope(self.dtype, False), pyro.validation_enabled(False), scratch.scope():
+            yield scratch
+
+    def arguments(self, args: tuple, kwargs: Any) -> Batch:
+        return Batch(*prepare_arguments(args, kwargs, self.dtype))
+
+    def adopt_dtype(self, batch: Batch | None = None) -> bool:
+        """Compute in the dtype of the parameters; with a batch, also of those it would create."""
+        dtypes = [self.parameters.floating_dtype()]
+        if batch is not None:
+            with self.rehearsal() as scratch:
+                self._create_parameters(batch)
+            dtypes.append(scratch.floating_dtype())
+        known = [dtype for dtype in dtypes if dtype is not None]
+        before, self.dtype = self.dtype, max(known, key=lambda d: d.itemsize, default=self.dtype)
+        return self.dtype != before
+
+    def accepts(self, batch: Batch) -> bool:
+        """Whether the shapes of a batch suit the model."""
+        try:
+            self.inspect(batch)
+        except (ValueError, RuntimeError, IndexError):
+            return False
+        return True
+
+    def declared_plates(self, batch: Batch) -> Sites:
+        """The model's plates as it declares them, up to any fault, which the checks will raise."""
+        with self.rehearsal():
+            self._create_parameters(batch)
+            repairs = Repairs(self.dtype, values=True, operations=True)
+            return declared_plates(repairs(self.given_model), batch, ignore_errors=True)
+
+    def plates_with_given_rows(self, batch: Batch) -> set[str]:
+        """The plates to which the model passes ``subsample=``."""
+        plates = declared_plates(self.model, batch)
+        return {name for name, site in plates.items() if site["value"] is not None}
+
+    def inspect(self, batch: Batch) -> Inspection:
+        """Check the model on a batch."""
+        with self.rehearsal():
+            self._create_parameters(batch)  # the model may read the guide's
+            return inspect_model(with_rows(self.given_model, batch), *batch[:2], dtype=self.dtype)
+
+    def prepare(self, batch: Batch, repairs: Any = None, whole: Batch | None = None) -> None:
+        """Check both programs and create their parameters. Call it outside :meth:`scope`.
+
+        Parameters with one entry a row are created from ``whole``.
+        """
+        self.inspection = self.inspect(batch)
+        repairs = repairs or self.inspection.repairs
+        self.model = repairs(self.given_model)
+        with self.rehearsal(), torch.enable_grad():
+            self._create_parameters(batch)
+            with Feasible():
+                prior = record(with_rows(self.model, batch), *batch[:2])
+            if self.given_guide is None:
+                self.use_automatic_guide(plan_automatic_guide(prior.sites, self.plate))
+            self.guide = self._repaired_guide(batch, repairs)
+        frames = (frame for site in prior.sites.values() for frame in site["cond_indep_stack"])
+        self._plate_sizes = {frame.name: frame.size for frame in frames if frame.size > 0}
+        self._chosen_by_model: set[str] = set()
+        self.shared_masks: list[tuple[str, str]] = []
+        with self.scope():
+            self._create_parameters(whole or batch)
+            self._prime_autoguides(batch, repairs)
+            self._find_chosen_rows(batch)
+            with torch.no_grad():
+                with self.on(batch):
+                    guide_run = record(self.guide, *batch[:2])
+                guide_checks.check_sites(self, prior.sites, guide_run)
+                self.first_run = self.run(batch)
+            guide_checks.check_plates(*self.first_run)
+            self.summed_out = guide_checks.missing_discrete(*self.first_run)
+            self.shared_masks = guide_checks.masks_to_share(self, *self.first_run)
+            self.parameters.bind_module_state()
+
+    @contextmanager
+    def on(self, batch: Batch) -> Iterator[None]:
+        """Within it, both programs see the same rows, weighted to stand for the whole data."""
+        sizes = dict(self._plate_sizes)
+        with ExitStack() as stack:
+            rows = {}
+            if self._chosen_by_model:
+                plates = declared_plates(self.model, batch, self._chosen_by_model)
+                rows = {name: site["value"] for name, site in plates.items()}
+            if batch.split is not None:
+                sizes[batch.split.plate] = batch.size
+                stack.enter_context(Rows(batch))
+            if rows:
+                sizes.update({name: len(value) for name, value in rows.items()})
+                stack.enter_context(SetValues(rows))
+            if self.autoguides:
+                stack.enter_context(resized_plates(self.autoguides, sizes))
+            yield
+
+    def run(self, batch: Batch) -> tuple[Recorder, Recorder]:
+        """The sites of the model and of the guide, at one draw from the guide."""
+        with self.on(batch):
+            guide_run = record(self.guide, batch.args, batch.kwargs)
+            if self.guide_runs_model:
+                return split_run(guide_run)
+            model_run = record(self.model, batch.args, batch.kwargs, guide_run)
+        for model_name, guide_name in self.shared_masks:
+            guide_run.sites[guide_name]["mask"] = model_run.sites[model_name]["mask"]
+        return model_run, guide_run
+
+    def plate_size(self) -> int | None:
+        """How many rows the data plate stands for, if the model has one."""
+        frames = (frame for site in self.inspection.sites.values() for frame in site.plates)
+        sizes = (frame.full_size for frame in frames if frame.name == self.plate)
+        return next((size for size in sizes if size and size > 0), None)
+
+    def _is_hand_written(self) -> bool:
+        return self.given_guide is not None and not (self.autoguides or self.guide_runs_model)
+
+    def _create_parameters(self, batch: Batch) -> None:
+        """Run the programs that make their own parameters. Autoguides wait for the checks."""
+        parts = getattr(self.given_guide, "combined_guides", [self.given_guide])
+        guides = [
+            part for part in parts if callable(part) and not (autoguides(part) or runs_model(part))
+        ]
+        for program in (*guides, self.given_model):
+            # A fault is raised again, and better explained, by the checks that follow.
+            with suppress(Exception), torch.no_grad(), Feasible():
+                with_rows(program, batch)(*batch.args, **batch.kwargs)
+
+    def parameter_shapes(self, batch: Batch) -> dict[str, torch.Size]:
+        """The shapes that new parameters would get if ``batch`` came first."""
+        with self.rehearsal() as scratch:
+            self._create_parameters(batch)
+        return {name: tensor.shape for name, tensor in scratch.unconstrained.items()}
+
+    def _repaired_guide(self, batch: Batch, repairs: Any) -> Callable:
+        if self.guide_runs_model:
+            return repairs(self.given_guide)
+        if not self._is_hand_written():
+            return self.given_guide
+        guide = with_rows(self.given_guide, batch)
+        return inspect_model(guide, *batch[:2], dtype=self.dtype).repairs(self.given_guide)
+
+    def _prime_autoguides(self, batch: Batch, repairs: Any) -> None:
+        """Autoguides hide their first run of the model from outer handlers, so wrap the model."""
+        fresh = [guide for guide in self.autoguides if guide.prototype_trace is None]
+        models = [guide._model for guide in fresh]
+        try:
+            for guide in fresh:
+                guide._model = (with_rows(repairs(guide.model), batch),)
+            if fresh:
+                with torch.enable_grad(), self.on(batch):
+                    self.guide(*batch.args, **batch.kwargs)
+        finally:
+            for guide, model in zip(fresh, models, strict=True):
+                guide._model = model
+            # This explains the shape error that such a guide may just have raised.
+            guide_checks.check_splittable(self.autoguides, self._plate_sizes)
+
+    def _find_chosen_rows(self, batch: Batch) -> None:
+        """Plates whose rows the model picks with ``subsample=`` while the guide would draw them."""
+        if self.guide_runs_model:
+            return
+        if chosen := self.plates_with_given_rows(batch):
+            with resized_plates(self.autoguides, self._plate_sizes):
+                in_guide = declared_plates(self.guide, batch)
+            self._chosen_by_model = {
+                name for name in chosen & in_guide.keys() if in_guide[name]["value"] is None
+            }

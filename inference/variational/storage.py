@@ -1,0 +1,137 @@
+"""The file format of a saved fit: safetensors, with a JSON description in its header."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.distributions import constraints
+
+from inference.program import ModelError
+from inference.variational.parameters import Parameters
+
+FORMAT, VERSION = "pyro-models fit", 1
+
+
+def write_fit(
+    path: str | os.PathLike, parameters: Parameters, series: dict[str, Tensor], notes: dict
+) -> None:
+    """Write the file beside ``path`` and then move it there, so a failure loses nothing."""
+    keys: dict[Tensor, str] = {}
+
+    def key_of(tensor: Tensor) -> str:
+        return keys.setdefault(tensor, str(len(keys)))
+
+    with parameters.scope():
+        state = {**parameters.module_state(), **parameters.unbound_state}
+        description = {
+            "params": {name: key_of(value) for name, value in parameters.unconstrained.items()},
+            "constraints": {
+                name: _describe(parameters.constraints[name], key_of)
+                for name in parameters.unconstrained
+            },
+            "modules": {name: key_of(value) for name, value in state.items()},
+            "series": {name: key_of(value) for name, value in series.items()},
+            "notes": notes,
+        }
+        tensors = {
+            key: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for tensor, key in keys.items()
+        }
+    header = {"format": FORMAT, "version": str(VERSION), "fit": json.dumps(description)}
+    path = Path(path)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        save_file(tensors, Path(folder, path.name), metadata=header)
+        os.replace(Path(folder, path.name), path)
+
+
+def read_fit(path: str | os.PathLike) -> tuple[dict, dict[str, Tensor]]:
+    """The description and the tensors that it refers to."""
+    try:
+        with safe_open(os.fspath(path), framework="pt") as file:
+            header = file.metadata() or {}
+            if header.get("format") != FORMAT:
+                raise ValueError(f"{path} holds tensors, but was not written by fit.save.")
+            if header.get("version") != str(VERSION):
+                raise ValueError(
+                    f"{path} has format version {header.get('version')}, and this release reads "
+                    f"version {VERSION}. Upgrade pyro-models."
+                )
+            names = file.keys()
+            return json.loads(header["fit"]), {key: file.get_tensor(key).clone() for key in names}
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is damaged or was not written by fit.save: {error}") from error
+
+
+def restore_parameters(parameters: Parameters, description: dict, tensors: dict) -> None:
+    """Fill the modules that exist now; the rest are filled when the programs first run."""
+    live = parameters.module_state()
+    saved = {name: tensors[key] for name, key in description["modules"].items()}
+    for name, tensor in live.items():
+        # Modules that a function merely names may be renamed; their registered parameters
+        # still arrive through the store.
+        if name not in saved and name.partition(":")[0] in ("model", "guide"):
+            raise ModelError(
+                f"The file has no value for {name!r}. Pass the model and guide that were fitted."
+            )
+        if name in saved and saved[name].shape != tensor.shape:
+            raise ModelError(
+                f"The saved {name!r} has shape {tuple(saved[name].shape)}, but this model or guide "
+                f"has {tuple(tensor.shape)}. Build them with the sizes that were used for the fit."
+            )
+    parameters.unbound_state = saved
+    parameters.bind_module_state()
+    live = parameters.module_state()
+    owned = {key: live[name] for name, key in description["modules"].items() if name in live}
+    for name, key in description["params"].items():
+        if key not in owned:
+            parameters.unbound_names.add(name)
+        parameters.unconstrained[name] = owned[key] if key in owned else nn.Parameter(tensors[key])
+        parameters.constraints[name] = _rebuild(description["constraints"][name], tensors)
+
+
+def _describe(value: Any, key_of: Any) -> Any:
+    if isinstance(value, constraints.Constraint):
+        fields = {name: _describe(field, key_of) for name, field in vars(value).items()}
+        return {"constraint": _class_name(type(value)), "fields": fields}
+    if isinstance(value, Tensor):
+        return {"tensor": key_of(value)}
+    if isinstance(value, list | tuple):
+        return [_describe(item, key_of) for item in value]
+    return value
+
+
+def _rebuild(description: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(description, list):
+        return [_rebuild(item, tensors) for item in description]
+    if not isinstance(description, dict):
+        return description
+    if "tensor" in description:
+        return tensors[description["tensor"]]
+    # Only constraint classes that are already defined can be named: nothing is imported or run.
+    kinds = {_class_name(kind): kind for kind in _subclasses(constraints.Constraint)}
+    if (kind := kinds.get(description["constraint"])) is None:
+        raise ValueError(f"Import the constraint {description['constraint']} before loading.")
+    if kind is type(constraints.real):
+        return constraints.real
+    constraint: Any = object.__new__(kind)
+    vars(constraint).update(
+        {name: _rebuild(field, tensors) for name, field in description["fields"].items()}
+    )
+    return constraint
+
+
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
