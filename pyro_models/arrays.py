@@ -6,6 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from inference.program.arguments import as_tensor
+
+
+def to_tensor(data: Any, dtype: torch.dtype) -> Tensor:
+    """An array, data frame, list or number as a tensor: floats in ``dtype``, integers in int64."""
+    is_pandas = hasattr(data, "iloc")
+    tensor = as_tensor(data if is_pandas else np.asanyarray(data), dtype, "the data")
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"Expected an array of numbers; got {type(data).__name__} {data!r:.60}.")
+    return tensor
+
 
 def as_float_tensor(data: Any, like: Tensor | None = None) -> Tensor:
     """A dense tensor of floats from a tensor, array, data frame or nested list.
@@ -14,8 +25,7 @@ def as_float_tensor(data: Any, like: Tensor | None = None) -> Tensor:
     anything else takes torch's default dtype.
     """
     if not isinstance(data, Tensor):
-        data = torch.tensor(np.ascontiguousarray(data, dtype=float).reshape(np.shape(data)))
-        return data.to(torch.get_default_dtype()) if like is None else data.to(like)
+        data = to_tensor(data, torch.get_default_dtype() if like is None else like.dtype)
     if like is not None:
         return data.to(like)
     return data if data.is_floating_point() else data.to(torch.get_default_dtype())

@@ -9,6 +9,8 @@ import torch
 from pyro.poutine.runtime import am_i_wrapped, effectful
 from torch import Tensor, nn
 
+from inference.program import evaluation_mode, seeded
+
 
 @effectful(type="param")
 def _param_statement(label: str, parameter: nn.Parameter, **_: Any) -> Tensor:
@@ -25,7 +27,7 @@ def param(name: str, parameter: nn.Parameter, event_dim: int | None = None) -> T
     Every handler sees the statement, but the global store does not, so two models with the same
     parameter names never share or overwrite values.
     """
-    return _param_statement(name, parameter, event_dim=event_dim, name=name)  # type: ignore[return-value]
+    return _param_statement(name, parameter, event_dim=event_dim, name=name)
 
 
 def register_parameters(module: nn.Module, name: str, exclude: str | None = None) -> None:
@@ -40,13 +42,5 @@ def register_parameters(module: nn.Module, name: str, exclude: str | None = None
 @contextmanager
 def evaluating(module: nn.Module, seed: int | None = None) -> Iterator[None]:
     """Run in eval mode without gradients. A ``seed`` leaves the caller's random state alone."""
-    modes = [(child, child.training) for child in module.modules()]
-    module.eval()
-    try:
-        with torch.no_grad(), torch.random.fork_rng(enabled=seed is not None):
-            if seed is not None:
-                torch.manual_seed(seed)
-            yield
-    finally:
-        for child, training in modes:
-            child.training = training
+    with torch.no_grad(), evaluation_mode(module), seeded(seed):
+        yield

@@ -1,6 +1,5 @@
 """Gamma mean-field factors for weights and for documents."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -15,6 +14,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from pyro_models.distributions import Gamma
 from pyro_models.modules import param
 
+# Means must travel several orders of magnitude. This gain lets them do it in a few hundred steps
+# at the learning rates that suit other guides.
+_GAIN = 4.0
+
 
 class GammaFactor(nn.Module):
     """Independent Gammas with ``concentration = softplus(.)`` and ``mean = softplus(.)``."""
@@ -26,21 +29,21 @@ class GammaFactor(nn.Module):
         self.raw_mean: Any = nn.UninitializedParameter()
 
     @torch.no_grad()
-    def start(self, shape: tuple[int, int], mean: float) -> None:
+    def start(self, shape: tuple[int, int], mean: Tensor | float) -> None:
         """Create the parameters: concentrations near one, and means scattered around ``mean``."""
         self.raw_concentration.materialize(shape)
-        self.raw_concentration.normal_(_inverse_softplus(1.0), 0.1)
+        self.raw_concentration.normal_(0, 0.1 / _GAIN).add_(_unconstrained(1.0))
         # Upper layers hear the data only faintly, and stay alike unless they start far apart.
         self.raw_mean.materialize(shape)
-        self.raw_mean.normal_(_inverse_softplus(mean), 1.0 if self.layer else 0.1)
+        self.raw_mean.normal_(0, (1.0 if self.layer else 0.1) / _GAIN).add_(_unconstrained(mean))
 
     @property
     def mean(self) -> Tensor:
-        return softplus(self.raw_mean)
+        return _positive(self.raw_mean)
 
     def distribution(self, event_dim: int) -> Any:
         concentration, mean = (
-            softplus(param(f"def.{self.site}.{name}", parameter, event_dim))
+            _positive(param(f"def.{self.site}.{name}", parameter, event_dim))
             for name, parameter in self.named_parameters()
         )
         return Gamma(concentration, concentration / mean, validate_args=False).to_event(event_dim)
@@ -82,6 +85,14 @@ class DocumentGuide(nn.Module):
         raw_mean = self.factors[0].raw_mean
         return None if nn.parameter.is_lazy(raw_mean) else len(raw_mean)
 
+    def start_from(self, lengths: Tensor, weights: Sequence[Tensor]) -> None:
+        """Start each document with even activations that explain its number of words."""
+        total = lengths[:, None] + 1
+        for factor, layer_weights in zip(self.factors, weights, strict=True):
+            mean = total / layer_weights.sum()
+            factor.start((len(lengths), factor.units), mean)
+            total = mean * factor.units
+
     def forward(self, x: Any) -> None:
         with pyro.plate("data", x.shape[0] if hasattr(x, "shape") else len(x), dim=-1):
             # Under minibatches the plate knows the size of the whole data set.
@@ -100,5 +111,10 @@ def weight_factors(feature_size: int, units: Sequence[int]) -> nn.ModuleList:
     return factors
 
 
-def _inverse_softplus(value: float) -> float:
-    return math.log(math.expm1(value))
+def _positive(raw: Tensor) -> Tensor:
+    return softplus(_GAIN * raw)
+
+
+def _unconstrained(value: Tensor | float) -> Tensor:
+    value = torch.as_tensor(value)
+    return (value + torch.log(-torch.expm1(-value))) / _GAIN

@@ -18,7 +18,6 @@ from pyro_models.distributions.poisson import rates_at_counts
 
 WEIGHT_PRIOR = (0.1, 0.3)
 TOP_LAYER_PRIOR = (0.1, 0.1)
-LEARNING_RATE = 0.2
 # Up to this many cells, plain operations on a dense matrix are quicker, and NUTS can compile them.
 DENSE_CELLS = 2**14
 
@@ -81,8 +80,6 @@ class DeepExponentialFamily(nn.Module):
         counts = as_scipy(self._counts(data))
         if self.document_guide.documents not in (None, counts.shape[0]):
             self.document_guide = DocumentGuide(self.units).to(self._like)
-        if "optimizer" not in options:
-            options.setdefault("lr", LEARNING_RATE)
         return inference.fit(self.model, self.guide, counts, **options)
 
     def topics(self, posterior: Any = None) -> Tensor:
@@ -119,7 +116,7 @@ class DeepExponentialFamily(nn.Module):
         return [[str(words[term]) for term in topic] for topic in best.tolist()]
 
     def transform(
-        self, x: Any, posterior: Any = None, *, steps: int = 200, seed: int | None = None
+        self, x: Any, posterior: Any = None, *, steps: int | None = 500, seed: int | None = None
     ) -> Tensor:
         """The share of each document's words that each topic explains, ``(documents, units[0])``.
 
@@ -135,7 +132,7 @@ class DeepExponentialFamily(nn.Module):
         scored: Any,
         posterior: Any = None,
         *,
-        steps: int = 200,
+        steps: int | None = 500,
         seed: int | None = None,
     ) -> float:
         """``exp(-mean log p(word | document))`` over the words in ``scored``.
@@ -175,14 +172,14 @@ class DeepExponentialFamily(nn.Module):
                 z = pyro.sample(f"z{layer}", prior.to_event(1))
             return pyro.sample("x", FactorizedPoisson(z, weights[0], validate_args=False), obs=x)
 
-    def _activations(self, weights: list[Tensor], x: Any, steps: int, seed: int | None) -> Tensor:
+    def _activations(
+        self, weights: list[Tensor], x: Any, steps: int | None, seed: int | None
+    ) -> Tensor:
         """The posterior mean of ``z0`` given ``weights``."""
         guide: Any = DocumentGuide(self.units).to(self._like)
         model, counts = partial(self._documents, weights), as_scipy(self._counts(x))
-        with torch.enable_grad():
-            inference.fit(
-                model, guide, counts, steps=steps, lr=LEARNING_RATE, seed=seed, progress=False
-            )
+        guide.start_from(as_float_tensor(counts.sum(1), self._like), weights)
+        inference.fit(model, guide, counts, steps=steps, seed=seed, progress=False)
         return guide.factors[0].mean.detach()
 
     def _mean_weights(self, posterior: Any, layers: int | None = None) -> list[Tensor]:

@@ -22,7 +22,7 @@ class RandomVariable(Tensor):
 
     distribution: Any
     value: Tensor
-    name: str | None = None  # type: ignore[assignment]
+    name: str | None = None
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

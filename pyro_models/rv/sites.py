@@ -10,7 +10,7 @@ import torch
 from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
-from pyro_models.arrays import as_float_tensor
+from pyro_models.arrays import as_float_tensor, to_tensor
 from pyro_models.rv.axes import count_event_axes, site_shape
 from pyro_models.rv.random_variable import RandomVariable
 
@@ -87,7 +87,7 @@ def as_value(value: Any, distribution: Any) -> Tensor:
         distribution = distribution.base_dist
     if not isinstance(distribution, dist.Categorical):
         return as_float_tensor(value)
-    codes = value if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
+    codes = value if isinstance(value, Tensor) else to_tensor(value, torch.float64)
     # Fractions stay as they are, for the distribution's own check to refuse.
     return codes if codes.is_floating_point() and codes.frac().any() else codes.long()
 

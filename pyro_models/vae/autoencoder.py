@@ -117,8 +117,6 @@ class VariationalAutoencoder(nn.Module):
             self.data_scale.copy_(spread.where(data.amax(0) > data.amin(0), 1.0))
             self.standardized.fill_(True)
         options.setdefault("batch_size", min(128, len(data)))
-        if "optimizer" not in options:
-            options.setdefault("lr", 1e-3)
         return inference.fit(self.model, self.guide, data, **options)
 
     @property

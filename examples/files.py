@@ -1,0 +1,68 @@
+"""Reading users' tables and texts. A bad file raises ValueError with its name and line."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    if "\0" in text:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return text
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    """A comma, semicolon or tab separated file with a header, as text indexed by line number."""
+    lines = read_text(path).splitlines(keepends=True)
+    first = next((line for line in lines if line.strip()), "")
+    reader = csv.reader(lines, delimiter=max("\t;,", key=first.count), skipinitialspace=True)
+    rows = {}
+    for row in reader:
+        if any(cells := [cell.strip() for cell in row]):
+            rows[reader.line_num] = cells
+    if len(rows) < 2:
+        raise ValueError(f"{path} needs a header and at least one row of data.")
+    header_line = min(rows)
+    header = rows.pop(header_line)
+    for line, row in rows.items():
+        if len(row) != len(header):
+            raise ValueError(
+                f"{path}, line {line}: {len(row)} cells, but the header on line {header_line} has "
+                f"{len(header)}. Keep one header and its rows, with no titles or notes."
+            )
+    table = pd.DataFrame(list(rows.values()), index=list(rows), columns=header)
+    table = table.loc[:, table.columns != ""]  # row numbers and padding have no name
+    if table.columns.has_duplicates or table.columns.empty:
+        raise ValueError(f"{path}, line {header_line}: expected a header of distinct column names.")
+    table.attrs["path"] = path
+    return table
+
+
+def column(table: pd.DataFrame, name: str) -> pd.Series:
+    """The column called ``name``, in any letter case, with no cell left empty."""
+    matches = [label for label in table if label.casefold() == name.casefold()]
+    if name not in table and len(matches) != 1:
+        raise ValueError(f"{table.attrs['path']} has no column {name!r}, only {list(table)}.")
+    cells = table[name if name in table else matches[0]]
+    refuse_cells(cells, cells == "", "is empty. Fill it in or remove the row")
+    return cells
+
+
+def numbers(table: pd.DataFrame, name: str) -> np.ndarray:
+    cells = column(table, name)
+    values = pd.to_numeric(cells, errors="coerce").to_numpy(float)
+    refuse_cells(cells, ~np.isfinite(values), "is not a plain number such as -1234.5")
+    return values
+
+
+def refuse_cells(cells: pd.Series, invalid: np.ndarray, problem: str) -> None:
+    if invalid.any():
+        line = cells[invalid].index[0]
+        place = f"{cells.attrs['path']}, line {line}"
+        raise ValueError(f"{place}: {cells[line]!r} in column {cells.name!r} {problem}.")

@@ -1,0 +1,45 @@
+"""What every example shares: its command line, its error messages and its pictures."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.figure import Figure
+
+plt.switch_backend("agg")
+plt.rcParams["text.parse_math"] = False  # labels come from users' files and may hold dollar signs
+
+
+def parser(description: str, data_help: str) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("data", nargs="?", type=Path, help=data_help)
+    options.add_argument("--output", type=Path, default=Path("output"), help="folder for results")
+    options.add_argument("--seed", type=int, default=0)
+    return options
+
+
+def run(main: Callable[[], None]) -> None:
+    """Run an example, ending with one line and no traceback if the input is bad."""
+    try:
+        main()
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+def save(figure: Figure, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110, bbox_inches="tight")
+    plt.close(figure)
+    print(f"Saved {path}")
+
+
+def save_losses(losses: np.ndarray, title: str, path: Path) -> None:
+    figure, axis = plt.subplots(figsize=(6, 3.5))
+    axis.plot(losses, linewidth=0.7)
+    axis.set(title=title, xlabel="step", ylabel="negative ELBO")
+    low, high = np.min(losses), max(np.quantile(losses, 0.99), losses[0])
+    axis.set_ylim(low - 0.03 * (high - low), high)  # rare spikes would flatten the curve
+    save(figure, path)

@@ -1,0 +1,97 @@
+import importlib
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+CLEAN = "group,value\nNA,1.5\nNA,2.5\nb,-3\n"
+
+
+@pytest.fixture
+def example(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.chdir(tmp_path)
+    return importlib.import_module
+
+
+def write(name, content):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Path(name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        '\n Group , Value ,\n"NA", 1.5,\n,,\nNA ,2.5 ,\nb,-3,\n\n',
+        ",group,value\n0,NA,1.5\n1,NA,2.5\n2,b,-3",
+    ],
+)
+def test_tables_read_alike_however_they_were_saved(example, text):
+    files = example("files")
+    table = files.read_table(write("data.csv", text))
+    assert table.shape == (3, 2) and list(files.column(table, "group")) == ["NA", "NA", "b"]
+    assert list(files.numbers(table, "value")) == [1.5, 2.5, -3]
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (CLEAN.encode("utf-16"), "Save it as UTF-8"),
+        ("Survey\n" + CLEAN, "line 2: 2 cells"),
+        (CLEAN + "\nb,n/a\n", "line 6: 'n/a' in column 'value'"),
+        (CLEAN + ",4\n", "line 5: '' in column 'group' is empty"),
+        (CLEAN + "Total,1\n", "line 5: 'Total'"),
+        ("group;value\na;1,5\n", "line 2: '1,5'"),
+        (CLEAN.replace("value", "score"), "no column 'value'"),
+        ("", "needs a header"),
+    ],
+)
+def test_bad_tables_are_refused_by_line(example, content, message):
+    with pytest.raises(ValueError, match=message):
+        example("hierarchical").main([str(write("data.csv", content))])
+
+
+def test_hierarchical_recovers_group_means(example, capsys):
+    rng, means = np.random.default_rng(0), {"north": 990, "south": 1000, "$ea$t": 1020}
+    rows = [f"{name},{mean + rng.normal()}" for name, mean in means.items() for _ in range(25)]
+    write("data.csv", "\n".join(["site,yield", *rows]))
+    example("hierarchical").main(["data.csv", "--group", "site", "--value", "yield"])
+    printed = capsys.readouterr().out
+    for name, mean in means.items():
+        estimate = re.search(rf"mean\[{re.escape(name)}\] +(\S+)", printed)[1]
+        assert float(estimate) == pytest.approx(mean, abs=0.8)  # four standard errors
+    assert Path("output/traces.png").exists()
+
+
+def test_autoencoder_draws_rows_in_the_units_of_the_file(example):
+    data = np.random.default_rng(0).normal([100, -5], [10, 1], (200, 2))
+    write("data.csv", "id,a,b\n" + "\n".join(f"row,{a},{b}" for a, b in data))
+    example("autoencoder").main(["data.csv", "--ignore", "id", "--steps", "100", "--latent", "1"])
+    assert np.allclose(np.load("output/vae_draws.npy").mean(0), [100, -5], rtol=0.06)
+    with pytest.raises(ValueError, match="Add a header"):
+        example("autoencoder").main([str(write("bare.csv", "1.5e0,2e0\n3,4\n5,6\n"))])
+
+
+def test_autoencoder_pictures_square_images(example):
+    np.save("images.npy", np.random.default_rng(0).random((30, 6, 6)))
+    example("autoencoder").main(["images.npy", "--steps", "5"])
+    assert Path("output/vae_images.png").exists()
+
+
+def test_topics_separates_two_subjects(example, capsys):
+    subjects = ["cloud rain storm wind", "café goal match team"]
+    write("texts.txt", "\n".join(f"{subjects[i % 2]} " * 5 for i in range(30)))
+    example("topics").main(["texts.txt", "--units", "3", "2", "--steps", "200"])
+    printed = re.findall(r"topic +\d+: (.*)", capsys.readouterr().out)
+    assert set(subjects) <= {" ".join(sorted(line.split()[:4])) for line in printed}
+    assert Path("output/topics.png").exists()
+
+
+def test_the_default_corpus_is_large_enough(example):
+    assert len(example("topics").read_documents(None)) > 500
