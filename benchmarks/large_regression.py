@@ -51,8 +51,15 @@ def our_gradient(x: np.ndarray, y: np.ndarray) -> Gradient:
 
     potential = Potential(model, (torch.from_numpy(x), torch.from_numpy(y)), {})
     points = torch.from_numpy(np.random.default_rng(1).normal(0, 0.3, (4, x.shape[1])))
-    compiled = compile_density(potential.log_density, points)
-    return lambda weights: compiled.value_and_gradient(weights)[1]
+    compiled = compile_density(potential.log_density, list(points))
+
+    def gradient(weights: np.ndarray) -> np.ndarray:
+        found = compiled.value_and_gradient(weights)
+        if found is None:
+            raise RuntimeError("The compiled density took a branch that the model does not have")
+        return found[1]
+
+    return gradient
 
 
 def numpyro_gradient(x: np.ndarray, y: np.ndarray) -> Gradient:

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.skipif(not posteriors.available(), reason="the posterio
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_native_draws_match_the_reference(name):
     program = PROGRAMS[name]
-    result = inference.sample(program.model, *program.arguments(), seed=1, progress=False)
+    result = inference.sample(
+        program.model, *program.arguments(), draws=2000, seed=1, progress=False
+    )
     assert result.posterior.attrs["backend"] == "native"
 
     reference = references.load_reference(program.posterior)
