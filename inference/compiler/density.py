@@ -1,0 +1,91 @@
+"""A log density and its gradient as one C function."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inference.compiler.agreement import agrees
+from inference.compiler.emit.machine import MachineCode
+from inference.compiler.errors import Unsupported
+from inference.compiler.ir import graph as g
+from inference.compiler.optimize.collapse import collapse
+from inference.compiler.optimize.differentiate import pullback
+from inference.compiler.optimize.roll import roll
+from inference.compiler.optimize.rules import DIFFERENTIABLE, FINAL
+from inference.compiler.optimize.simplify import simplify
+from inference.compiler.record import record
+
+LogDensity = Callable[[Tensor], Tensor]
+
+
+class CompiledDensity:
+    """`int32 f(double* position, double* value, double* gradient, double* workspace)`.
+
+    The status is 0, or 1 where the program takes a Python branch that was not compiled. The value
+    is minus infinity where torch would reject a distribution's arguments. `cost` estimates the
+    processor cycles of a call.
+    """
+
+    def __init__(self, code: MachineCode) -> None:
+        self._code = code
+        self._workspace = code.new_workspace()
+        self.address = code.address
+        self.cost = code.cost
+
+    def new_workspace(self) -> np.ndarray:
+        """Scratch memory; each thread needs its own."""
+        return self._code.new_workspace()
+
+    def value_and_gradient(self, position: np.ndarray) -> tuple[float, np.ndarray] | None:
+        """One evaluation, for one thread at a time; None on a branch that was not compiled."""
+        position = np.ascontiguousarray(position, np.float64)
+        value, gradient = np.empty(()), np.empty_like(position)
+        arrays = position, value, gradient, self._workspace
+        failed = self._code.call(*(array.ctypes.data for array in arrays))
+        return None if failed else (float(value), gradient)
+
+
+def compile_density(log_density: LogDensity, points: Sequence[Tensor]) -> CompiledDensity:
+    """Compile a map from a float64 vector to a scalar, and compare it with torch at `points`.
+
+    Each Python branch that one of the points takes is compiled. Raises `Unsupported` if the
+    function cannot be compiled, or if the comparison fails.
+    """
+
+    def reference(point: Tensor) -> list[np.ndarray]:
+        point = point.detach().requires_grad_()
+        with torch.enable_grad():
+            value = log_density(point)
+        if not value.requires_grad:
+            return [value.numpy(), np.zeros(len(point))]
+        (gradient,) = torch.autograd.grad(value, point, materialize_grads=True)
+        return [value.detach().numpy(), gradient.numpy()]
+
+    if points[0].device.type != "cpu":
+        raise Unsupported(f"the model is on {points[0].device}")
+    code = _compile_branch(log_density, points[0], None)
+    for point in points:
+        found = CompiledDensity(code).value_and_gradient(point.numpy())
+        if found is None:
+            code = _compile_branch(log_density, point, code)
+            found = CompiledDensity(code).value_and_gradient(point.numpy())
+        if found and not agrees(list(map(np.asarray, found)), reference(point), reference, [point]):
+            raise Unsupported("the compiled density or its gradient differs from torch's")
+    return CompiledDensity(code)
+
+
+def _compile_branch(
+    log_density: LogDensity, point: Tensor, others: MachineCode | None
+) -> MachineCode:
+    recording = record(lambda position: {"value": log_density(position)}, point)
+    outputs = [recording.outputs["value"], recording.violations, recording.failed_guards]
+    outputs = simplify(roll(outputs), DIFFERENTIABLE)
+    value, violations, failed_guards = simplify(list(map(collapse, outputs)), DIFFERENTIABLE)
+    (gradient,) = pullback(value, g.const(1.0), recording.inputs)
+    *results, failed_guards = simplify(
+        [g.where(violations, -math.inf, value), gradient, failed_guards], FINAL
+    )
+    return MachineCode(recording.inputs, results, failed_guards, others)

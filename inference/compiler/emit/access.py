@@ -1,0 +1,129 @@
+"""Loads and stores for one block of SIMD lanes at a kernel's current position."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from inference.compiler.emit.buffers import Buffers
+from inference.compiler.emit.builder import INTEGER, REAL, Function, Value
+from inference.compiler.ir.graph import Node
+from inference.compiler.ir.index import Index
+from inference.compiler.schedule import Coordinates, narrowed
+
+# Lanes this close together are loaded as one vector and then picked out.
+_LONGEST_SHUFFLED_STRIDE = 4
+
+
+@dataclass(frozen=True)
+class Address:
+    """Lane k is `step * k`, plus `offsets[k]` if given, doubles past `pointer`."""
+
+    pointer: str
+    step: int
+    offsets: list[Value] | None = None
+
+
+@dataclass(frozen=True)
+class Position:
+    """The loop counters, the last of which is the first of `width` lanes in a block of `block`."""
+
+    code: Function
+    buffers: Buffers
+    counters: tuple[Value, ...]
+    width: int
+    block: int
+
+    @property
+    def lanes(self) -> str:
+        """The name of the loop that runs in lanes."""
+        return str(len(self.counters) - 1)
+
+    def _data(self, owner: object, array: np.ndarray, point: Coordinates) -> tuple[str, bool]:
+        """A pointer to the entry of constant data at `point`, and whether it varies by lane."""
+        looped = sorted(
+            (a for a, at in enumerate(point) if isinstance(at, str)), key=lambda a: point[a]
+        )
+        unrolled = [axis for axis in range(len(point)) if axis not in looped]
+        by_lane = point[looped[-1]] == self.lanes
+        block = self.block if by_lane else 1
+        kind = REAL if array.dtype.kind == "f" else "i32"
+        stride, offset = 1, 0
+        for axis in reversed(unrolled):
+            offset, stride = offset + int(point[axis]) * stride, stride * array.shape[axis]
+        pointer = self.buffers.tiled(owner, array, unrolled, looped, block)
+        for axis in reversed(looped):
+            pointer = self.code.pointer(pointer, self.counters[int(point[axis])] * stride, kind)
+            size = array.shape[axis]
+            stride *= -(-size // block) * block if axis == looped[-1] else size
+        return self.code.pointer(pointer, offset * block, kind), by_lane
+
+    def constant(self, node: Node, point: Coordinates) -> Value:
+        if all(isinstance(at, int) for at in point):
+            return self.code.constant(float(node.attr[point]), self.width)
+        pointer, by_lane = self._data(node, node.attr, point)
+        return self.load(Address(pointer, int(by_lane)))
+
+    def address(self, node: Node, index: Index, point: Coordinates) -> Address:
+        """Where in `node`'s buffer `index` sends `point`."""
+        code, table = self.code, index.table
+        offset, step, offsets = fixed_offset(index, point), 0, None
+        pointer = self.buffers.pointer(code, node, offset)
+        for at, stride in zip(point, index.strides, strict=True):
+            if isinstance(at, str) and stride:
+                pointer = code.pointer(pointer, self.counters[int(at)] * stride)
+                step += stride * (at == self.lanes)
+        if table is not None and any(isinstance(at, str) for at in narrowed(point, table.shape)):
+            entries, by_lane = self._data(index, table, narrowed(point, table.shape))
+            offsets = [
+                code.load(code.pointer(entries, k, "i32"), 1, "i32").cast("sext", INTEGER)
+                for k in range(self.width if by_lane else 1)
+            ]
+            if not by_lane:
+                pointer, offsets = code.pointer(pointer, offsets[0]), None
+        return Address(pointer, step, offsets)
+
+    def computed_address(self, node: Node, flat: Value) -> Address:
+        """Positions known only at run time; whatever they hold, they stay inside the buffer."""
+        flat = (flat > 0.0).select(flat, 0.0)
+        flat = (flat < float(node.size)).select(flat, 0.0).cast("fptosi", INTEGER)
+        lanes = [flat.lane(k) for k in range(self.width)]
+        return Address(self.buffers.pointer(self.code, node), 0, lanes)
+
+    def _lane_pointer(self, address: Address, k: int) -> str:
+        pointer = self.code.pointer(address.pointer, address.step * k)
+        return self.code.pointer(pointer, address.offsets[k]) if address.offsets else pointer
+
+    def load(self, address: Address) -> Value:
+        code, width, step = self.code, self.width, address.step
+        if address.offsets or abs(step) > _LONGEST_SHUFFLED_STRIDE:
+            return code.vector([code.load(self._lane_pointer(address, k)) for k in range(width)])
+        if step == 1 or width == 1:
+            return code.load(address.pointer, width)
+        lowest = min(0, step * (width - 1))
+        span = code.load(code.pointer(address.pointer, lowest), abs(step) * (width - 1) + 1)
+        return span.shuffled([step * k - lowest for k in range(width)])
+
+    def store(
+        self, value: Value, address: Address, combine: Callable[[Value, Value], Value] | None = None
+    ) -> None:
+        """Write the lanes, or `combine` them with what is there; lanes may share a place."""
+        code = self.code
+        if address.offsets or (address.step != 1 and value.width > 1):
+            parts = [(value.lane(k), self._lane_pointer(address, k)) for k in range(value.width)]
+        else:
+            parts = [(value, address.pointer)]
+        for part, pointer in parts:
+            code.store(combine(code.load(pointer, part.width), part) if combine else part, pointer)
+
+
+def fixed_offset(index: Index, point: Coordinates) -> int:
+    """The part of a position that does not depend on any loop."""
+    offset = index.offset
+    for at, stride in zip(point, index.strides, strict=True):
+        offset += at * stride if isinstance(at, int) else 0
+    if index.table is not None:
+        entry = narrowed(point, index.table.shape)
+        if all(isinstance(at, int) for at in entry):
+            offset += int(index.table[entry])  # type: ignore[index]
+    return offset

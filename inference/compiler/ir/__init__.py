@@ -1,0 +1,1 @@
+"""The graph that every stage of the compiler reads and writes."""

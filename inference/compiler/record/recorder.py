@@ -1,0 +1,336 @@
+"""Runs a torch function once and keeps the operations that depend on its inputs."""
+
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from inference.compiler.errors import Unsupported
+from inference.compiler.ir import graph as g
+from inference.compiler.ir.graph import Node
+from inference.compiler.record import matrices, movement, pointwise, reductions  # noqa: F401
+from inference.compiler.record.call import LOWERINGS, Call
+from inference.compiler.record.frames import custom_gradient, stack_signature, user_line
+from inference.compiler.record.memory import Memory
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A function as a graph. The last two fields count the conditions that an input breaks."""
+
+    inputs: list[Node]
+    outputs: dict[str, Node]
+    examples: dict[str, Tensor]
+    violations: Node
+    failed_guards: Node
+
+
+def record(function: Callable[..., dict[str, Tensor]], *examples: Tensor) -> Recording:
+    """Record `function(*examples)`. Raises `Unsupported` if an output cannot be described."""
+    recorder = _Recorder(sys._getframe())
+    tensors = [example.detach().clone() for example in examples]
+    inputs = [g.placeholder(tuple(tensor.shape)) for tensor in tensors]
+    for tensor, node in zip(tensors, inputs, strict=True):
+        recorder.memory.bind(tensor, node)
+    with torch.enable_grad(), _EscapeWatch(recorder), recorder:
+        results = function(*tensors)
+    if recorder.refusal:
+        raise Unsupported(recorder.refusal)
+    outputs = {
+        name: recorder.memory.read(value) for name, value in results.items() if value.numel()
+    }
+    violations, failed_guards = (
+        g.total(g.concatenate(counts)) if counts else g.const(0.0)
+        for counts in (recorder.violations, recorder.failed_guards)
+    )
+    for node in g.topological([*outputs.values(), violations, failed_guards]):
+        if node.op == "unsupported":
+            raise Unsupported(node.attr)
+    return Recording(inputs, outputs, results, violations, failed_guards)
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            if isinstance(item, Tensor | list | tuple):
+                yield from _tensors_in(item)
+
+
+@dataclass(frozen=True)
+class _Signature:
+    name: str
+    functional: Any
+    defaults: dict[str, Any]
+    written: tuple[str, ...]
+    is_view: bool
+    is_random: bool
+
+
+@cache
+def _signature(function: Any) -> _Signature:
+    arguments = function._schema.arguments
+    name, functional = function.overloadpacket.__name__, function
+    written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
+    if written:
+        name = name.removesuffix("_")
+        names = [a.name for a in arguments if not a.is_out]
+        packet = getattr(torch.ops.aten, name, None)
+        twins = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+        twins = [twin for twin in twins if [a.name for a in twin._schema.arguments] == names]
+        functional = next(
+            (twin for twin in twins if twin._overloadname == function._overloadname),
+            twins[0] if twins else function,
+        )
+    return _Signature(
+        name,
+        functional,
+        {a.name: a.default_value for a in arguments},
+        written,
+        function.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in function.tags,
+        torch.Tag.nondeterministic_seeded in function.tags,
+    )
+
+
+def _converted(node: Node, source: torch.dtype | None, target: torch.dtype) -> Node:
+    """Apply the rounding that storing values of type `source` as `target` implies."""
+    if target.is_complex:
+        raise Unsupported("complex numbers")
+    if target.is_floating_point or source in (None, target, torch.bool):
+        return node
+    return ~~node if target == torch.bool else g.apply("trunc", node)
+
+
+def _conjuncts(condition: Node) -> Iterator[Node]:
+    """The parts of a validity check that are worth making; a NaN shows in the density anyway."""
+    op, args = condition.op, condition.args
+    if op in ("and", "expand", "stop") or (
+        op == "take" and condition.attr.distinct == args[0].size
+    ):
+        for arg in args:
+            yield from _conjuncts(arg)
+    elif op == "eq" and args[0].op == "sum" and args[0].args[0].op == "not" and _is_zero(args[1]):
+        yield from _conjuncts(args[0].args[0].args[0])
+    elif not (op == "eq" and args[0] is args[1]) and not (
+        op == "le" and _is_zero(args[0]) and args[1].op in ("exp", "sigmoid", "square", "abs")
+    ):
+        yield condition
+
+
+def _is_zero(node: Node) -> bool:
+    return g.scalar_value(node) == 0
+
+
+class _Recorder(TorchDispatchMode):
+    """Lowers each ATen call that touches a tracked tensor; all others yield constants."""
+
+    def __init__(self, root: FrameType) -> None:
+        super().__init__()
+        self.memory = Memory()
+        self.violations: list[Node] = []
+        self.failed_guards: list[Node] = []
+        # Kept rather than raised, since the program could catch an exception.
+        self.refusal: str | None = None
+        self._root = root
+        self._origin: Hashable = None
+        self._stamps = 0
+        self._detached: set[int] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The default imports torch._dynamo, which takes seconds.
+        return False
+
+    def tracks(self, value: Any) -> bool:
+        return any(map(self.memory.tracks, _tensors_in(value)))
+
+    def node(self, value: Tensor | float) -> Node:
+        if isinstance(value, complex):
+            raise Unsupported("complex numbers")
+        return self._stamped(
+            self.memory.read(value) if isinstance(value, Tensor) else g.const(value)
+        )
+
+    def require(self, condition: Node) -> None:
+        self.violations += [self._stamped(g.total(~part)) for part in _conjuncts(condition)]
+
+    def guard(self, condition: Node) -> None:
+        self.failed_guards.append(self._stamped(g.total(~condition)))
+
+    def freeze(self, tensor: Tensor) -> None:
+        if self.tracks(tensor):
+            if tensor.is_floating_point():
+                raise Unsupported("a result whose size depends on real values")
+            self.guard(g.equal(self.node(tensor), tensor.numpy().astype(np.float64)))
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or f"{reason} at {user_line()}"
+
+    def _stamped(self, result: Node) -> Node:
+        """Name new nodes by the call stack and their place in this call's lowering."""
+        self._stamps += 1
+        if result.origin is None:
+            fresh = g.topological([result], lambda node: node.origin is not None)
+            for place, node in enumerate(fresh):
+                node.origin = (self._origin, self._stamps, place)
+        return result
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        signature = _signature(function)
+        if signature.is_view and signature.name != "detach":
+            if signature.name == "set" and self.tracks(args):
+                self.refuse("a tensor's storage is replaced")
+            return function(*args, **kwargs)
+        arguments = {
+            **signature.defaults,
+            **dict(zip(signature.defaults, args, strict=False)),
+            **kwargs,
+        }
+        targets = list(_tensors_in([arguments[name] for name in signature.written]))
+        for target in targets:
+            self.memory.before_write(target)
+        if not (signature.is_random or self.tracks([*args, *kwargs.values()])):
+            return function(*args, **kwargs)
+        self._origin, self._stamps = (stack_signature(self._root), signature.name), 0
+        # The program's own function modes must not see the tensor work of the lowerings.
+        with torch._C.DisableTorchFunction():
+            if signature.name == "detach":
+                return self._detach(args[0])
+            for name in set(signature.written) - {"self"}:
+                del arguments[name]
+            call = Call(self, signature.functional, arguments)
+            return self._trace(call, signature, targets, lambda: function(*args, **kwargs))
+
+    def _detach(self, tensor: Tensor) -> Tensor:
+        # Contents are tracked by storage, so a value without gradient needs its own.
+        result = tensor.clone()
+        self.memory.bind(result, self._stamped(g.stop(self.node(tensor))))
+        self._detached.add(result.untyped_storage()._cdata)
+        return result
+
+    def _trace(
+        self, call: Call, signature: _Signature, targets: list[Tensor], run: Callable[[], Any]
+    ) -> Any:
+        if signature.name in ("_local_scalar_dense", "equal", "_is_all_true"):
+            return self._decide(call, signature.name, run())
+        if any(target.untyped_storage()._cdata in self._detached for target in targets):
+            self.refuse("a write through `.data` or `.detach()`")
+        try:
+            if signature.is_random or signature.name not in LOWERINGS:
+                raise Unsupported(f"the operation {signature.name!r}")
+            if any(not tensor.numel() for tensor in _tensors_in(list(call.arguments.values()))):
+                return self._trace_empty(call, signature, run)
+            # Lowered first, since a write destroys the values that it reads.
+            nodes = LOWERINGS[signature.name](call)
+        except Unsupported as error:
+            return self._give_up(f"{error} at {user_line()}", targets, run)
+        except Exception:
+            run()  # Bad arguments deserve torch's own error.
+            raise
+        previous = [self.node(target) for target in targets if not torch.is_grad_enabled()]
+        result = run()
+        self._store(call, result, nodes, bool(targets), previous)
+        return result
+
+    def _trace_empty(self, call: Call, signature: _Signature, run: Callable[[], Any]) -> Any:
+        """An operand has no elements: the result is constant, unchanged or joined from others."""
+        result = run()
+        if signature.name == "cat":
+            self._store(call, result, LOWERINGS["cat"](call), False, [])
+        elif not signature.written and any(tensor.numel() for tensor in _tensors_in(result)):
+            if signature.name.startswith(("index_", "scatter", "masked_scatter")):
+                self._store(call, result, call.node("self"), False, [])
+            elif signature.name not in ("mm", "mv", "bmm"):
+                raise Unsupported(f"the operation {signature.name!r} on an empty tensor")
+        return result
+
+    def _give_up(self, reason: str, targets: list[Tensor], run: Callable[[], Any]) -> Any:
+        """Mark the results as unknown, which matters only if an output needs them."""
+        result = run()
+        tensors = list(_tensors_in(result))
+        if not tensors or any(tensor.layout != torch.strided for tensor in tensors):
+            self.refusal = self.refusal or reason
+            return result
+        for tensor in targets or tensors:
+            unknown = Node("unsupported", (), tuple(tensor.shape), reason)
+            (self.memory.write if targets else self.memory.bind)(tensor, unknown)
+        return result
+
+    def _store(self, call: Call, result: Any, nodes: Any, in_place: bool, old: list[Node]) -> None:
+        nodes = nodes if isinstance(nodes, Sequence) else [nodes]
+        for tensor, node in zip(_tensors_in(result), nodes, strict=False):
+            if node is None or not tensor.numel():
+                continue
+            shape = tuple(tensor.shape)
+            node = g.reshape(node, shape) if node.size == tensor.numel() else g.expand(node, shape)
+            if call.function.__name__.startswith(("_to_copy", "copy")):
+                node = _converted(node, call.arguments.get("src", call.subject).dtype, tensor.dtype)
+            elif tensor.dtype == torch.bool and node.op in ("add", "sum"):
+                node = ~~node
+            if not torch.is_grad_enabled() and tensor.is_floating_point():
+                node = self._without_gradient(node, old)
+            (self.memory.write if in_place else self.memory.bind)(tensor, self._stamped(node))
+
+    def _without_gradient(self, node: Node, old: list[Node]) -> Node:
+        """Autograd is off: inside a custom Function's forward, or under `torch.no_grad()`."""
+        name = custom_gradient(self._root)
+        if name == "_SafeLog":
+            return node
+        if name:
+            return Node(
+                "stop", (node,), node.shape, f"the custom gradient of {name} at {user_line()}"
+            )
+        return g.apply("with_gradient", node, old[0]) if old else g.stop(node)
+
+    def _decide(self, call: Call, name: str, result: Any) -> Any:
+        """A value leaves torch, so Python may branch on it."""
+        subject = self.node(call.subject)
+        if name == "_is_all_true":
+            (self.require if result else self.guard)(subject if result else g.total(~subject))
+        elif name == "equal":
+            if call.subject.shape == call["other"].shape:
+                same = g.equal(g.total(g.apply("ne", subject, call.node("other"))), 0.0)
+                self.guard(g.equal(same, float(result)))
+        elif not isinstance(result, float):
+            self.guard(g.equal(subject, float(result)))
+        elif any(node.op in ("input", "unsupported") for node in g.topological([subject])):
+            self.refuse("a latent value is turned into a Python number")
+        return result
+
+
+class _EscapeWatch(TorchFunctionMode):
+    """Sees the ways out of torch that bypass the dispatcher."""
+
+    _EXPORTS = frozenset({"tolist", "numpy", "__array__", "__dlpack__", "apply_", "map_"})
+    _BUILDERS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new"})
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name in self._BUILDERS:
+            leaving = [item for item in (*args, *kwargs.values()) if isinstance(item, list | tuple)]
+        elif name in self._EXPORTS or (name == "__set__" and function.__self__.__name__ == "data"):
+            leaving = list(args)
+        else:
+            return function(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            if self._recorder.tracks(leaving):
+                self._recorder.refuse(f"a latent value leaves torch through {name!r}")
+        return function(*args, **kwargs)
