@@ -37,6 +37,7 @@ class ValuesRun(Run):
     ) -> None:
         super().__init__(inspection.program)
         self.sites, self.pieces, self.states = inspection.sites, pieces, states or {}
+        self.restore_nan = inspection.restore_nan
         self.values: dict[str, Tensor] = {}
 
     def run(self) -> None:
@@ -77,7 +78,7 @@ class ValuesRun(Run):
         return support.index_select(0, self.states[site.name].reshape(-1)).reshape(site.shape)
 
     def deterministic(self, msg: Message) -> None:
-        self.values[msg["name"]] = msg["value"]
+        self.values[msg["name"]] = self.restore_nan(msg["name"], msg["value"])
 
     def observed(self, msg: Message) -> None:
         site = self.sites.get(msg["name"])
@@ -120,6 +121,9 @@ class DensityRun(ValuesRun):
         self.idle = idle or {}
         self.terms: dict[str, Tensor] = {}
         self.jacobians: list[Tensor] = []
+
+    def deterministic(self, msg: Message) -> None:
+        """Deterministic sites add nothing to the density."""
 
     def add(self, msg: Message, log_prob: Tensor) -> None:
         """Count a site's log-probability, before its scale and mask."""

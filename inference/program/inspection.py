@@ -52,6 +52,8 @@ class Inspection:
         free_params: Names of the `pyro.param`s that no `nn.Module` holds.
         log_probs: Each site's total log-probability at the sites' `value`s.
         unconstrained_shapes: For each continuous latent whose support has a bijection.
+        random_plates: Names of the plates that draw a random subsample.
+        met_nan: Whether data holding NaN is combined with latents.
         branches: Whether Python control flow depends on a latent.
         bytes_per_run: Size of the intermediate tensors that depend on latents.
     """
@@ -61,6 +63,8 @@ class Inspection:
     free_params: tuple[str, ...]
     log_probs: dict[str, float]
     unconstrained_shapes: dict[str, tuple[int, ...]]
+    random_plates: frozenset[str]
+    met_nan: bool
     branches: bool
     bytes_per_run: int
 
@@ -72,6 +76,13 @@ class Inspection:
     def names(self, *kinds: Kind) -> list[str]:
         """Names of the sites of the given kinds, in order."""
         return [name for name, site in self.sites.items() if site.kind in kinds]
+
+    def restore_nan(self, name: str, value: Tensor) -> Tensor:
+        """A deterministic site's value, with NaN wherever a missing covariate was filled in."""
+        if not self.repairs.fill_nan or name not in self.sites:
+            return value
+        missing = self.sites[name].value.isnan()
+        return torch.where(missing, math.nan, value) if value.is_floating_point() else value
 
     @property
     def observed_data(self) -> dict[str, Tensor]:
@@ -130,6 +141,8 @@ def inspect_model(
         tuple(probe.free_params),
         probe.log_probs,
         probe.unconstrained_shapes,
+        frozenset(probe.random_plates),
+        probe.mode.met_nan,
         branches,
         probe.mode.dependence.bytes,
     )
@@ -217,7 +230,7 @@ class _Probe(Run):
     def __init__(self, program: Program, known: _Known, attempt: int, fill_nan: bool = False):
         super().__init__(program)
         self.known, self.attempt = known, attempt
-        self.mode = RepairMode(self.dtype, fill_nan, find_nan=True)
+        self.mode = RepairMode(self.dtype, fill_nan or not known.check_data, find_nan=True)
         self.sources = self.mode.dependence.of
         self.sites: dict[str, Site] = {}
         self.log_probs: dict[str, float] = {}
@@ -225,6 +238,7 @@ class _Probe(Run):
         self.free_params: dict[str, None] = {}
         self.not_finite: tuple[str, tuple[int, ...], float] | None = None
         self.repaired_values = False
+        self.random_plates: set[str] = set()
         self.conditions: dict[Any, list[str]] = {}
         self.device: torch.device | None = None
 
@@ -259,6 +273,9 @@ class _Probe(Run):
 
     def _pyro_sample(self, msg: Message) -> None:
         if is_plate(msg):
+            plate = msg["fn"]
+            if msg["value"] is None and (plate.subsample_size or plate.size) < plate.size:
+                self.random_plates.add(msg["name"])
             return
         name = msg["name"]
         if name in self.sites:
@@ -304,9 +321,13 @@ class _Probe(Run):
         if transform is None or self.attempt % 2:
             try:
                 return fn.sample(*msg["args"], **msg["kwargs"])
-            except NotImplementedError:
+            except RuntimeError as error:
                 if transform is None:
-                    raise ModelError(f"Site {name!r} has no support that can be sampled.") from None
+                    culprit = _non_finite_argument(self.program)
+                    raise ModelError(
+                        f"Site {name!r} cannot be sampled: {error}. {culprit}Check the "
+                        "parameters of its distribution."
+                    ) from error
         parameters = (item for item in vars(unwrap(fn)).values() if isinstance(item, Tensor))
         device = next((item.device for item in parameters), self.device)
         noise = torch.rand(self.unconstrained_shapes[name], device=device) - 0.5

@@ -11,7 +11,8 @@ from torch import Tensor
 from inference.program.arguments import as_tensor, map_arguments, prepare_arguments
 from inference.program.errors import ModelError, check_names
 from inference.program.inspection import Inspection, inspect_model
-from inference.program.run import Program, Run
+from inference.program.run import Program, Run, is_owned_by_module
+from inference.program.scopes import PYRO_LOCK
 from inference.program.sites import Message, value_shape, weigh
 
 
@@ -42,11 +43,11 @@ def make_log_joint_fn(model: Callable[..., Any]) -> Callable[..., Tensor]:
                 check_names(values, inspection.names("latent", "observed"), "the site values")
             # Holding the arguments keeps their ids from being reused.
             checked = signature, (args, kwargs), inspection
-        repairs = checked[2].repairs
-        run = _JointRun(
-            replace(checked[2].program, args=prepared[0], kwargs=prepared[1], repairs=repairs),
-            values,
-        )
+        program = replace(checked[2].program, args=prepared[0], kwargs=prepared[1])
+        with PYRO_LOCK:
+            store = pyro.get_param_store()
+            params = {name: store[name] for name in checked[2].free_params if name in store}
+        run = _JointRun(program, values, params)
         run.run()
         return torch.stack(run.terms).sum() if run.terms else torch.zeros((), dtype=dtype)
 
@@ -79,10 +80,21 @@ def _identity(args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> list[A
 
 
 class _JointRun(Run):
-    def __init__(self, program: Program, values: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, program: Program, values: Mapping[str, Tensor], params: Mapping[str, Tensor]
+    ) -> None:
         super().__init__(program)
-        self.values = values
+        self.values, self.params = values, params
         self.terms: list[Tensor] = []
+
+    def _pyro_param(self, msg: Message) -> None:
+        """Use parameters as they are now, so that they can be trained through the result."""
+        if is_owned_by_module(msg):
+            return
+        if msg["name"] in self.params:
+            msg["value"] = self.params[msg["name"]].to(self.dtype)
+        else:
+            super()._pyro_param(msg)
 
     def latent(self, msg: Message) -> Tensor:
         name, shape = msg["name"], tuple(value_shape(msg))
@@ -90,7 +102,8 @@ class _JointRun(Run):
             raise ModelError(f"Site {name!r} is latent, so it needs a value: pass {name}=...")
         value = self.values[name]
         # Extra leading axes are independent draws, as when data is passed to an unplated site.
-        if not _ends_with(tuple(value.shape), shape):
+        extra = value.dim() - len(shape)
+        if extra < 0 or value.shape[extra:] != shape:
             raise ModelError(
                 f"The value given for site {name!r} has shape {tuple(value.shape)}, but the site "
                 f"has shape {shape}."
@@ -109,7 +122,3 @@ class _JointRun(Run):
 
     def factor(self, msg: Message) -> None:
         self.terms.append(weigh(msg, msg["fn"].log_prob(msg["value"])).sum())
-
-
-def _ends_with(shape: tuple[int, ...], site_shape: tuple[int, ...]) -> bool:
-    return len(shape) >= len(site_shape) and shape[len(shape) - len(site_shape) :] == site_shape

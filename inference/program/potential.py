@@ -191,7 +191,8 @@ class Potential:
             if run.current is not None:
                 return f"Site {run.current!r} cannot be scored: {reason}"
             done = {*run.terms, *run.values, *(f.site for f in getattr(run, "factors", ()))}
-            name = next((name for name in self.sites if name not in done), None)
+            scored = self.inspection.names("latent", "observed", "factor")
+            name = next((name for name in scored if name not in done), scored[-1])
             return f"The model fails on the way to site {name!r}: {reason}"
         totals = dict(run.terms)
         for factor in getattr(run, "factors", ()):

@@ -95,7 +95,9 @@ class RepairMode(TorchFunctionMode):
         if name in _CONSTRUCTORS and len(args) > _CONSTRUCTORS[name]:
             data = args[_CONSTRUCTORS[name]]
             is_noop = isinstance(data, Tensor) and name in ("as_tensor", "asarray")
-            if not is_noop and self.dependence.of_all([data]) & (LATENT | PARAMETER):
+            # Copying one parameter is a way to detach it on purpose.
+            linked = LATENT if isinstance(data, Tensor) else LATENT | PARAMETER
+            if not is_noop and self.dependence.of_all([data]) & linked:
                 self.used = True
                 stacked = self._stack(data)
                 wanted = kwargs.get("dtype") or stacked.dtype
@@ -154,10 +156,11 @@ class RepairMode(TorchFunctionMode):
                 return tensor
             if tensor.layout != torch.strided:
                 return tensor
-            if self.fill_nan:
-                return torch.where(tensor.isnan(), 1.0, tensor)
-            self.met_nan = self.met_nan or bool(tensor.sum().isnan())
-            return tensor
+            if self.find_nan:
+                if not tensor.sum().isnan() or not tensor.isnan().any():
+                    return tensor
+                self.met_nan = True
+            return torch.where(tensor.isnan(), 1.0, tensor) if self.fill_nan else tensor
 
         return self._convert_inputs(fill, name, args)
 

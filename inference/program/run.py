@@ -104,7 +104,7 @@ class Run(Messenger):
         if name not in params:
             params[name] = msg["fn"](*msg["args"], **msg["kwargs"]).detach()
         value = params[name].to(self.dtype) if params[name].is_floating_point() else params[name]
-        weight = msg["args"][-1]
+        weight = msg["args"][-1] if msg["args"] else None
         if "$$$" in name and isinstance(weight, torch.nn.Parameter):
             # pyro.module ignores the value returned to it, so lend the value to the module.
             self._lend(weight, params[name])
@@ -126,7 +126,10 @@ def _set_data(weight: Tensor, value: Tensor) -> None:
 
 def is_owned_by_module(msg: Message) -> bool:
     """Whether a parameter lives in an `nn.Module`, so that it needs no store to persist."""
+    store = pyro.get_param_store()
+    if getattr(msg["fn"], "__self__", None) is not store:
+        return True  # Pyro's module_local_params setting bypasses the store.
     # A PyroModule files a constrained parameter in the (otherwise empty) store before asking.
     return isinstance(msg["args"][-1], torch.nn.Parameter) or (
-        len(msg["args"]) == 1 and msg["name"] in pyro.get_param_store()
+        len(msg["args"]) == 1 and msg["name"] in store
     )

@@ -2,14 +2,50 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Beta, Dirichlet
+from torch.overrides import TorchFunctionMode
 
+from inference.program.dependence import calling_frame, module_of
 from inference.program.errors import ModelError
+from inference.program.sites import unwrap
 
 _CHUNK_BYTES = 2**26
+_IN_PLACE_SAMPLERS = {"normal_", "uniform_", "exponential_", "cauchy_", "bernoulli_"}
+
+
+class _BatchedNoise(TorchFunctionMode):
+    """Distributions fill a fresh tensor with noise; under vmap it needs the axis of draws."""
+
+    def __init__(self, zero: Tensor) -> None:
+        super().__init__()
+        self.zero = zero
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _IN_PLACE_SAMPLERS and module_of(
+            calling_frame()
+        ).startswith(("torch.distributions", "pyro.distributions")):
+            args = (args[0] + self.zero.to(args[0]), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+def draw(fn: Any, shape: tuple[int, ...]) -> Tensor:
+    """Independent draws from `fn` that fill `shape`, in a way that vmap can batch."""
+    base = unwrap(fn)
+    if base.batch_shape + base.event_shape != shape:
+        base = base.expand(torch.Size(shape[: len(shape) - len(base.event_shape)]))
+    # Their own samplers go through an autograd.Function that has no batching rule.
+    if getattr(type(base), "rsample", None) is Dirichlet.rsample:
+        return torch._sample_dirichlet(base.concentration)
+    if getattr(type(base), "rsample", None) is Beta.rsample:
+        pair = torch.stack([base.concentration1, base.concentration0], -1)
+        return torch._sample_dirichlet(pair)[..., 0]
+    return base.sample()
 
 
 def chunk_size(bytes_per_draw: int) -> int:
@@ -24,6 +60,7 @@ def map_draws(
     bytes_per_draw: int = 0,
     count: int | None = None,
     random: bool = False,
+    vectorise: bool = True,
 ) -> dict[str, np.ndarray]:
     """Stack `function(*rows)` over the leading axis of `arrays`, a chunk at a time.
 
@@ -33,6 +70,8 @@ def map_draws(
     Args:
         bytes_per_draw: Working memory of one call, which sets the size of a chunk.
         count: Number of draws; needed only if `arrays` is empty.
+        random: Whether the function draws from torch's generator; use `draw` for that.
+        vectorise: False if the function has side effects that each draw must repeat.
     """
     count = len(arrays[0]) if count is None else count
     results: dict[str, np.ndarray] = {}
@@ -52,17 +91,19 @@ def map_draws(
     def rows_of(rows: int | slice) -> list[Tensor]:
         return [a[rows] if isinstance(a, Tensor) else torch.tensor(a[rows]) for a in arrays]
 
-    batched = torch.func.vmap(
-        lambda _, *row: function(*row), randomness="different" if random else "error"
-    )
+    def one_draw(zero: Tensor, *row: Tensor) -> dict[str, Tensor]:
+        with _BatchedNoise(zero) if random else nullcontext():
+            return function(*row)
+
+    batched = torch.func.vmap(one_draw, randomness="different" if random else "error")
     with torch.no_grad():
         step, done = chunk_size(bytes_per_draw), 0
-        while step > 1 and count - done > 1:
+        while vectorise and step > 1 and count - done > 1:
             rows = slice(done, min(done + step, count))
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "There is a performance drop")
-                    values = batched(torch.empty(rows.stop - done), *rows_of(rows))
+                    values = batched(torch.zeros(rows.stop - done), *rows_of(rows))
             except Exception:
                 break  # If the model is at fault, the loop raises the error in its plain form.
             if done == 0 and not random and not _agree(values, function(*rows_of(rows.stop - 1))):

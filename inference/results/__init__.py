@@ -2,5 +2,14 @@
 
 from inference.results.export import check_labels, stored_params, to_arviz
 from inference.results.memory import check_memory
+from inference.results.prediction import log_likelihood, predict, prior_predictive
 
-__all__ = ["check_labels", "check_memory", "stored_params", "to_arviz"]
+__all__ = [
+    "check_labels",
+    "check_memory",
+    "log_likelihood",
+    "predict",
+    "prior_predictive",
+    "stored_params",
+    "to_arviz",
+]

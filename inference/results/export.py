@@ -1,5 +1,6 @@
 """Build an ArviZ result, and read one back."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -43,9 +44,14 @@ def to_arviz(
         for key, value in {"inference_library": "pyro-models", **(attrs or {})}.items()
         if value is not None
     }
+    # Kept as text, since observed_data leaves out sparse data and may be dropped to save space.
+    observed = [name for name, site in sites.items() if site.kind == "observed"]
+    if observed:
+        attributes["observed_sites"] = "\n".join(observed)
     datasets = {}
-    for group, arrays in {**groups, _PARAMS: params or {}}.items():
-        if not arrays:
+    numbered = {f"param_{i}": value for i, value in enumerate((params or {}).values())}
+    for group, arrays in {**groups, _PARAMS: numbered}.items():
+        if not arrays and not (group == "posterior" and params):
             continue
         leading = () if group in _WITHOUT_DRAWS else ("chain", "draw")
         for name in arrays if leading else ():
@@ -66,8 +72,14 @@ def to_arviz(
                 axes.append(dim)
             variables[name] = axes, array
         dataset = xarray.Dataset(variables, attrs=attributes if leading else {})
-        if group == _PARAMS:
-            dataset.attrs["format_version"] = _PARAMS_FORMAT
+        if not arrays:
+            # A model may have parameters and no latents; its posterior is then a single point.
+            dataset = dataset.assign_coords(chain=[0], draw=[0])
+        elif group == _PARAMS:
+            # Parameter names hold characters that netCDF forbids, so they travel as text.
+            dataset.attrs.update(
+                format_version=_PARAMS_FORMAT, names=json.dumps(list(params or ()))
+            )
         else:
             dataset = dataset.assign_coords(
                 {
@@ -141,4 +153,5 @@ def stored_params(result: Any) -> dict[str, torch.Tensor]:
         return {}
     if dataset.attrs.get("format_version") != _PARAMS_FORMAT:
         raise ModelError("This result's parameters are in a newer format. Upgrade pyro-models.")
-    return {name: torch.tensor(array.values) for name, array in dataset.data_vars.items()}
+    names = json.loads(dataset.attrs["names"])
+    return {name: torch.tensor(dataset[f"param_{i}"].values) for i, name in enumerate(names)}
