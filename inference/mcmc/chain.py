@@ -8,7 +8,6 @@ from inference.mcmc.kernel import advance
 from inference.mcmc.metric import fit_space_size
 from inference.mcmc.simd import LANES
 from inference.mcmc.state import ChainState, Metric, Run, Settings
-KNOB=[10,50,4,.25,5,25,.8,2,1,6,.4,.8,0,24,.25,3,40,1.1,0,0,0,0,0,0]
 
 _MAX_SUBSPACE = 512
 _MAX_HISTORY = 1024
@@ -41,7 +40,7 @@ class Chain:
         self._density = density  # owns the machine code
         self._start = state
         warming = state.iteration < settings.warmup
-        capacity = min(max(_HISTORY_DOUBLES // width, 32), max(settings.warmup, 1), _MAX_HISTORY)
+        capacity = min(max(_HISTORY_DOUBLES // width, 32), settings.warmup, _MAX_HISTORY)
         max_subspace = min(size, _MAX_SUBSPACE, max(LANES, _HISTORY_DOUBLES // width))
         rank = max(max_subspace, len(state.metric.weights))
         self._arrays = arrays = _carve(
@@ -79,7 +78,6 @@ class Chain:
             "gradient_cost": density.cost,
             "size": size,
             "caution": 1.0,
-"knob":KNOB,
             "width": width,
             "max_depth": settings.max_depth,
             "warmup": settings.warmup,

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from inference.compiler import CompiledDensity, Unsupported, compile_density
 from inference.mcmc.layout import DONE, STOPPED
 from inference.program import PYRO_LOCK, Potential
 
@@ -50,7 +51,7 @@ class Density:
         value_and_gradient: ValueAndGradient,
         size: int,
         device: torch.device,
-        compiled: Any = None,
+        compiled: CompiledDensity | None = None,
     ) -> None:
         self.size, self.compiled = size, compiled
         self._value_and_gradient, self._device = value_and_gradient, device
@@ -90,15 +91,11 @@ class Density:
 
 def model_density(potential: Potential, points: np.ndarray) -> tuple[Density, str | None]:
     """Compile a model, checking it at `points`. Also gives the reason, if torch must run it."""
-    from inference.compiler import Unsupported, compile_density
-
     compiled, reason = None, None
-    if potential.device.type != "cpu":
-        reason = f"It is on the device {potential.device}."
-    else:
-        try:
-            with PYRO_LOCK:
-                compiled = compile_density(potential.log_density, list(torch.tensor(points)))
-        except Unsupported as error:
-            reason = str(error)
+    try:
+        with PYRO_LOCK:
+            tensors = [torch.tensor(point, device=potential.device) for point in points]
+            compiled = compile_density(potential.log_density, tensors)
+    except Unsupported as error:
+        reason = str(error)
     return Density(potential.value_and_gradient, potential.size, potential.device, compiled), reason

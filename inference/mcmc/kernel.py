@@ -52,15 +52,14 @@ def _compile() -> Callable[[np.ndarray, int], int]:
             return STOPPED
         chain.lp = doubles(chain.value)[0]
         while chain.iteration < until:
-            warming = chain.iteration < chain.warmup
             words = chain.random_a, chain.random_b, chain.random_c, chain.random_count
-            if transition(chain, depth_cap(chain) if warming else chain.max_depth) != DONE:
+            if transition(chain, depth_cap(chain)) != DONE:
                 # A continued run repeats this transition with the same random numbers.
                 chain.random_a, chain.random_b, chain.random_c, chain.random_count = words
                 return STOPPED
             if chain.iteration >= chain.first_stored:
                 _store(chain)
-            if warming:
+            if chain.iteration < chain.warmup:
                 adapt(chain)
             chain.iteration += 1
         return DONE

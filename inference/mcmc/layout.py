@@ -84,6 +84,7 @@ _REALS = [
     "reversals",  # how often the step size has changed course
     "last_miss",
     "height",
+    "next_fit_steps",  # warm-up steps that must be spent before the next fit
     "caution",  # shrinks the tolerated rejection rate after divergences
 ]
 RANDOM_WORDS = ["random_a", "random_b", "random_c", "random_count"]
@@ -91,6 +92,6 @@ RANDOM_WORDS = ["random_a", "random_b", "random_c", "random_count"]
 CHAIN = np.dtype(
     [(name, np.int64) for name in _ADDRESSES + _INTEGERS]
     + [(name, np.float64) for name in _REALS]
-    + [(name, np.uint64) for name in RANDOM_WORDS]+[('knob',np.float64,(24,))],
+    + [(name, np.uint64) for name in RANDOM_WORDS],
     align=True,
 )

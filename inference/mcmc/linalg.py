@@ -22,8 +22,9 @@ from inference.mcmc.simd import (
     zeros,
 )
 
+_BLOCK_ROWS = 16
 _MAX_SWEEPS = 30
-_ORTHOGONAL = 1e-4  # convergence is quadratic: a sweep that starts below this ends near 1e-8
+_ORTHOGONAL = 3e-3  # convergence is quadratic: a sweep that starts below this ends near 1e-5
 
 
 class Matrix(NamedTuple):
@@ -49,20 +50,26 @@ def multiply(out: Matrix, left: Matrix, right: Matrix, transpose_left: bool) -> 
     """`out = left right`, or `left' right`. `out` and `right` give the sizes."""
     across, along = (1, left.width) if transpose_left else (left.width, 1)
     last, width = out.rows - 1, out.width
-    for i in range(0, width, LANES):
+    # A tall `right` is read a block of rows at a time, which stays in cache.
+    block = _BLOCK_ROWS if transpose_left else right.rows
+    for start in range(0, right.rows, block):
         for first in range(0, out.rows, 4):
             second, third, fourth = min(first + 1, last), min(first + 2, last), min(first + 3, last)
-            a = b = c = d = zeros()
-            for k in range(right.rows):
-                part, factors = load(right.data, k * width + i), offset(left.data, k * along)
-                a += factors[first * across] * part
-                b += factors[second * across] * part
-                c += factors[third * across] * part
-                d += factors[fourth * across] * part
-            store(out.data, first * width + i, a)
-            store(out.data, second * width + i, b)
-            store(out.data, third * width + i, c)
-            store(out.data, fourth * width + i, d)
+            for i in range(0, width, LANES):
+                a = b = c = d = zeros()
+                if start:
+                    a, b = load(out.data, first * width + i), load(out.data, second * width + i)
+                    c, d = load(out.data, third * width + i), load(out.data, fourth * width + i)
+                for k in range(start, min(start + block, right.rows)):
+                    part, factors = load(right.data, k * width + i), offset(left.data, k * along)
+                    a += factors[first * across] * part
+                    b += factors[second * across] * part
+                    c += factors[third * across] * part
+                    d += factors[fourth * across] * part
+                store(out.data, first * width + i, a)
+                store(out.data, second * width + i, b)
+                store(out.data, third * width + i, c)
+                store(out.data, fourth * width + i, d)
 
 
 @native

@@ -112,17 +112,21 @@ def _low_rank_cost(chain: Record, rank: int) -> float:
 
 
 @native
-def _affordable_subspace(chain: Record, training: int) -> int:
+def steps_per_fit(chain: Record, dimension: int, count: int) -> float:
+    """What a fit to `count` draws costs, in leapfrog steps, with a subspace of this dimension."""
+    cost = dimension * dimension * (300.0 + 3.0 * dimension + 0.4 * count) + count * chain.width
+    if dimension < chain.size:
+        cost += dimension * chain.width * (1.5 * count + dimension)
+    return cost / _step_cost(chain)
+
+
+@native
+def _affordable_subspace(chain: Record, count: int) -> int:
     """The dimension of the largest subspace that can be searched within the budget."""
-    budget = chain.knob[16] * chain.typical_steps * _step_cost(chain)
     best = chain.subspace if chain.metric != DIAGONAL else 0  # never lose what has paid off
     for dimension in range(best + 1, chain.max_subspace + 1):
-        cost = dimension * dimension * (360.0 + 3.0 * dimension + 0.5 * training)
-        if dimension < chain.size:
-            if dimension % LANES or dimension > 2 * training:
-                continue
-            cost += dimension * chain.width * (1.5 * training + dimension)
-        if cost < budget:
+        is_useful = dimension == chain.size or (dimension % LANES == 0 and dimension <= count)
+        if is_useful and steps_per_fit(chain, dimension, count) < _FIT_BUDGET * chain.typical_steps:
             best = dimension
     return best
 
@@ -205,7 +209,7 @@ def _choose_directions(chain: Record, stretches: Pointer, count: int) -> None:
     step = _step_cost(chain)
     best = math.inf
     if chain.size <= chain.max_subspace:
-        best = chain.knob[17] * chain.size**0.25 * (step + _dense_cost(chain))
+        best = _HARMLESS_STRETCH * chain.size**0.25 * (step + _dense_cost(chain))
     best_low = best_high = 1.0
     chain.metric = DENSE
     for j in range(count + 1):
@@ -226,7 +230,7 @@ def _choose_directions(chain: Record, stretches: Pointer, count: int) -> None:
             rank = stiff_kept
             for i in range(count):
                 rank += stretches[i] > high
-            cost = max(high, chain.knob[17]) * steps * (step + _low_rank_cost(chain, rank))
+            cost = max(high, _HARMLESS_STRETCH) * steps * (step + _low_rank_cost(chain, rank))
             if cost < best:
                 best, best_low, best_high = cost, low, high
                 chain.metric = LOW_RANK if rank else DIAGONAL
@@ -268,7 +272,7 @@ def fit_metric(chain: Record, count: int) -> None:
     width, training = chain.width, count - (count >> 2)
     data = Matrix(doubles(chain.fit_space), 2 * count, width)
     _fit_diagonal(chain, data, training)
-    size = _affordable_subspace(chain, training) if count >= _MIN_DRAWS else 0
+    size = _affordable_subspace(chain, count) if count >= _MIN_DRAWS else 0
     chain.subspace, chain.metric, chain.rank = size, DIAGONAL, 0
     if size < 2:
         return

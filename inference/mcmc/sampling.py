@@ -210,7 +210,7 @@ def _run(
         return _without_continuous_sites(potential, jobs)
 
     def announce(reason: str) -> None:
-        message = f"The model is not compiled, so sampling is far slower. {reason}"
+        message = f"The model is not compiled, so sampling is far slower: {reason}"
         warnings.warn(message, FallbackWarning, stacklevel=5)
 
     settings = saved.settings

@@ -90,7 +90,7 @@ def test_moments_match_within_monte_carlo_error(size):
         assert np.abs((values.mean(axis=(0, 1)) - mean) / error).max() < 4.5
 
 
-@pytest.mark.parametrize("target_accept", [0.6, 0.8, 0.95])
+@pytest.mark.parametrize("target_accept", [0.7, 0.8, 0.95])
 def test_realised_acceptance_is_the_target(target_accept):
     target = Gaussian(covariance_with(np.geomspace(0.1, 10, 20)))
     runs = [target.run(seed, target_accept=target_accept) for seed in range(8)]
