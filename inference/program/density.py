@@ -13,6 +13,7 @@ from inference.program.elimination import Factor, Variable
 from inference.program.errors import ModelError
 from inference.program.inspection import Inspection
 from inference.program.run import Run
+from inference.program.scopes import PYRO_LOCK
 from inference.program.sites import Message, Site, is_plate, value_shape, weigh
 from inference.program.transforms import bijection
 
@@ -179,9 +180,10 @@ class EnumeratedRun(DensityRun):
         self._names: dict[int, str] = {}
         # It is driven by hand rather than stacked, to act in the middle of our own handling.
         self._enumerator = EnumMessenger(-1 - self.batch_dims)
-        with self._enumerator:
-            pass
-        super().run()
+        with PYRO_LOCK:
+            with self._enumerator:
+                pass  # Entering it resets Pyro's allocation of axes.
+            super().run()
 
     def _pyro_sample(self, msg: Message) -> None:
         if is_plate(msg):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor
 

@@ -61,7 +61,7 @@ class Potential:
         self.noise_size = sum(self._noise_sizes)
         self._idle: dict[str, Tensor] = {}
         self._bytes_per_draw = self.inspection.bytes_per_run
-        with seeded(2**31):
+        with PYRO_LOCK, seeded(2**31):
             self._verify()
 
     def log_density(self, position: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ class Potential:
 
         results: dict[str, np.ndarray] = {}
         step = chunk_size(8 * self.noise_size)
-        with seeded(seed):
+        with PYRO_LOCK, seeded(seed):
             for start in range(0, len(positions), step):
                 rows = positions[start : start + step]
                 noise = torch.rand(len(rows), self.noise_size, dtype=torch.float64)
@@ -182,7 +182,7 @@ class Potential:
         position = position.detach().requires_grad_()
         run = self._new_density_run(self._split(position))
         try:
-            with PYRO_LOCK, torch.enable_grad():
+            with torch.enable_grad():
                 run.run()
         except Exception as error:
             if not is_rejection(error):

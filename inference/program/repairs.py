@@ -84,6 +84,8 @@ class RepairMode(TorchFunctionMode):
             result = func(*args)
             if func.__self__ is torch._C.TensorBase.data:
                 self.dependence.check_data_attribute(name, args, result)
+            elif isinstance(result, Tensor):
+                self.dependence.propagate(name, args, kwargs, result)
             return result
 
         self.dependence.check_call(name, args, self.dtype)
