@@ -25,7 +25,8 @@ def read_rows(path: Path | None, ignored: list[str]) -> np.ndarray:
     if pd.to_numeric(table.columns, errors="coerce").notna().all() and not numbered:
         raise ValueError(f"{path} starts with numbers. Add a header of column names.")
     table = table.drop(columns=[files.column(table, name).name for name in ignored])
-    return np.column_stack([files.numbers(table, name) for name in table])
+    remedy = "Correct it, remove any title above the header, or leave the column out with --ignore"
+    return np.column_stack([files.numbers(table, name, remedy) for name in table])
 
 
 def save_images(rows: dict[str, np.ndarray], side: int, path: Path) -> None:

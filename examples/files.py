@@ -1,6 +1,8 @@
 """Reading users' tables and texts. A bad file raises ValueError with its name and line."""
 
 import csv
+import io
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +21,12 @@ def read_text(path: Path) -> str:
 
 def read_table(path: Path) -> pd.DataFrame:
     """A comma, semicolon or tab separated file with a header, as text indexed by line number."""
-    lines = read_text(path).splitlines(keepends=True)
+    lines = list(io.StringIO(unicodedata.normalize("NFC", read_text(path))))
     first = next((line for line in lines if line.strip()), "")
     reader = csv.reader(lines, delimiter=max("\t;,", key=first.count), skipinitialspace=True)
     rows = {}
     for row in reader:
-        if any(cells := [cell.strip() for cell in row]):
+        if any(cells := [" ".join(cell.split()) for cell in row]):
             rows[reader.line_num] = cells
     if len(rows) < 2:
         raise ValueError(f"{path} needs a header and at least one row of data.")
@@ -48,16 +50,21 @@ def column(table: pd.DataFrame, name: str) -> pd.Series:
     """The column called ``name``, in any letter case, with no cell left empty."""
     matches = [label for label in table if label.casefold() == name.casefold()]
     if name not in table and len(matches) != 1:
-        raise ValueError(f"{table.attrs['path']} has no column {name!r}, only {list(table)}.")
+        raise ValueError(
+            f"{table.attrs['path']} has no column {name!r}, only {list(table)}. The header must "
+            "be the first row, with no title above it; --help shows how to name other columns."
+        )
     cells = table[name if name in table else matches[0]]
     refuse_cells(cells, cells == "", "is empty. Fill it in or remove the row")
     return cells
 
 
-def numbers(table: pd.DataFrame, name: str) -> np.ndarray:
+def numbers(table: pd.DataFrame, name: str, remedy: str = "Correct it") -> np.ndarray:
     cells = column(table, name)
-    values = pd.to_numeric(cells, errors="coerce").to_numpy(float)
-    refuse_cells(cells, ~np.isfinite(values), "is not a plain number such as -1234.5")
+    values = pd.to_numeric(cells.str.replace("\N{MINUS SIGN}", "-"), errors="coerce").to_numpy(
+        float
+    )
+    refuse_cells(cells, ~np.isfinite(values), f"is not a plain number such as -1234.5. {remedy}")
     return values
 
 

@@ -23,6 +23,7 @@ def parser(description: str, data_help: str) -> argparse.ArgumentParser:
 
 def run(main: Callable[[], None]) -> None:
     """Run an example, ending with one line and no traceback if the input is bad."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal shows every word
     try:
         main()
     except (ValueError, OSError) as error:

@@ -26,6 +26,7 @@ def write(name, content):
     [
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("-", "\N{MINUS SIGN}").replace("NA,2", "NA\N{NO-BREAK SPACE},2"),
         CLEAN.replace(",", ";"),
         CLEAN.replace(",", "\t"),
         '\n Group , Value ,\n"NA", 1.5,\n,,\nNA ,2.5 ,\nb,-3,\n\n',
@@ -43,7 +44,7 @@ def test_tables_read_alike_however_they_were_saved(example, text):
     "content, message",
     [
         (CLEAN.encode("utf-16"), "Save it as UTF-8"),
-        ("Survey\n" + CLEAN, "line 2: 2 cells"),
+        ("Survey\n" + CLEAN, r"only \['Survey'\]"),
         (CLEAN + "\nb,n/a\n", "line 6: 'n/a' in column 'value'"),
         (CLEAN + ",4\n", "line 5: '' in column 'group' is empty"),
         (CLEAN + "Total,1\n", "line 5: 'Total'"),
