@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from inference.program import ModelError, Repairs, evaluation_mode
+from inference.program import ModelError, Repairs
 from inference.variational.batches import CHECKED_ROWS, Data, Slices
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch, with_rows
@@ -74,10 +74,9 @@ def check_split(pair: Pair, slices: Slices, batch: Batch) -> None:
                 "not follow its row. Use `with pyro.plate(...)`, or fit without batches."
             )
     count = min(slices.available, max(slices.size, CHECKED_ROWS))
-    with evaluation_mode(pair.given_model, pair.given_guide):
-        _check_parameter_rows(pair, batch)
-        if not slices.fixed_size and count > 1:
-            _check_average(pair, slices, count)
+    _check_parameter_rows(pair, batch)
+    if not slices.fixed_size and count > 1:
+        _check_average(pair, slices, count)
 
 
 @torch.no_grad()

@@ -305,5 +305,7 @@ def _take(source: Any, rows: Tensor, like: Any) -> Any:
     if not isinstance(like, Tensor):
         return taken
     parts = map(torch.from_numpy, (taken.indptr, taken.indices, taken.data))
-    csr = torch.sparse_csr_tensor(*parts, taken.shape, check_invariants=False)  # type: ignore[call-overload]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        csr = torch.sparse_csr_tensor(*parts, taken.shape, check_invariants=False)  # type: ignore[call-overload]
     return csr.to_sparse(layout=like.layout).to(like.device)

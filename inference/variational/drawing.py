@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inference.program import ModelError, check_names, evaluation_mode, map_draws
+from inference.program import ModelError, check_names, map_draws, seeded
 from inference.variational.batches import cover
 from inference.variational.enumeration import Enumeration
 from inference.variational.pair import Pair
@@ -16,16 +16,19 @@ from inference.variational.rows import Batch
 from inference.variational.sites import SetValues, Sites, frame_of, latents, record
 
 
-def draw_posterior(pair: Pair, batch: Batch, draws: int, keep: Sequence[str] | None) -> Any:
+def draw_posterior(
+    pair: Pair, batch: Batch, draws: int, keep: Sequence[str] | None, seed: int | None
+) -> Any:
     from inference.results import check_memory, to_arviz
 
-    with evaluation_mode(pair.given_model, pair.given_guide), torch.no_grad():
-        _prepare_trained(pair, batch)
+    with pair.evaluating(), torch.no_grad():
+        with seeded(0):  # a guide that has just been loaded draws more numbers here
+            _prepare_trained(pair, batch)
         names = pair.inspection.names("latent", "deterministic")
         if keep is not None:
             check_names(keep, names, "keep")
             names = [keep] if isinstance(keep, str) else list(keep)
-        with pair.scope():
+        with pair.scope(), seeded(seed):
             drawer = _Drawer(pair, batch, names)
             sites = {
                 name: replace(pair.inspection.sites[name], shape=tuple(value.shape))

@@ -66,17 +66,26 @@ class ELBO(nn.Module):
     ) -> Tensor:
         pair = self.pair
         with PYRO_LOCK:
-            pair.adopt_dtype()
-            if self._loss is None:
+            if pair.adopt_dtype() or self._loss is None:
                 self._prepare(args, kwargs, seed)
             assert self._loss is not None
             batch = pair.arguments(args, kwargs)
             self._binding.check(batch)
-            # Each call may bring new data, so torch's checks stay as the caller has them.
-            with seeded(seed), pair.scope(torch.distributions.Distribution._validate_args):
-                loss = self._loss(batch)
-        self._register_new_parameters()
+            # Each call may bring new data, so validation stays as the caller has it.
+            default_dtype, known = torch.get_default_dtype(), len(pair.parameters.unconstrained)
+            torch.set_default_dtype(pair.dtype)
+            try:
+                with seeded(seed), pair.parameters.scope():
+                    loss = self._loss(batch)
+            finally:
+                torch.set_default_dtype(default_dtype)
+        if len(pair.parameters.unconstrained) > known:
+            self._register_new_parameters()
         return loss
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy prepares itself afresh, or it would go on running the original's programs."""
+        return {**super().__getstate__(), "_loss": None, "_listed_early": None}
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -100,7 +109,7 @@ class ELBO(nn.Module):
     def _prepare(self, args: tuple, kwargs: Any, seed: int | None) -> None:
         pair = self.pair
         # The checks draw numbers too; the first call must use the same ones as any other.
-        with seeded(torch.initial_seed() + 1 if seed is None else seed), pair.buffers_untouched():
+        with seeded(torch.initial_seed() + 1 if seed is None else seed), pair.evaluating():
             pair.adopt_dtype(pair.arguments(args, kwargs))
             batch = pair.arguments(args, kwargs)
             pair.prepare(batch)
@@ -109,7 +118,8 @@ class ELBO(nn.Module):
         self._binding = RowBinding.to(batch) if is_row_bound(pair, batch) else RowBinding()
         self.programs.extend(set(pair.parameters.owners) - set(self.programs))
         self._register_new_parameters()
-        if self._listed_early is not None and set(self.parameters()) - self._listed_early:
+        listed, self._listed_early = self._listed_early, None
+        if listed is not None and set(self.parameters()) - listed:
             raise ModelError(
                 "parameters() was read before the first call had created them all, so an "
                 "optimiser would miss some. Call loss(*args) once, then build the optimiser."

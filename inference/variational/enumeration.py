@@ -8,7 +8,7 @@ from pyro import poutine
 from pyro.infer import TraceEnum_ELBO, infer_discrete
 from torch import Tensor
 
-from inference.program import ModelError, evaluation_mode, seeded
+from inference.program import ModelError, seeded
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch
 from inference.variational.sites import SetValues, is_deterministic, latents, log_prob, record
@@ -31,7 +31,7 @@ class Enumeration:
         self.model = self._marking(pair.model, set(pair.summed_out))
         self.objective = TraceEnum_ELBO(max_plate_nesting=self.batch_dims)
         self._check_supported()
-        with torch.no_grad(), evaluation_mode(), pair.on(batch):
+        with torch.no_grad(), pair.on(batch):
             self._check_broadcasting(batch)
             with pyro.validation_enabled():
                 self.objective.loss(self.model, pair.guide, *batch.args, **batch.kwargs)

@@ -1,5 +1,6 @@
 """The result of a variational fit."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inference.program import PYRO_LOCK, seeded
+from inference.program import PYRO_LOCK
 from inference.variational.drawing import draw_posterior
 from inference.variational.pair import Pair
 from inference.variational.row_binding import RowBinding
@@ -69,10 +70,10 @@ class Fit:
             raise ValueError(f"draws must be a positive integer; got {draws!r}.")
         if not args and kwargs is None and self._data is not None:
             args, kwargs = self._data[:2]
-        with PYRO_LOCK, seeded(seed):
+        with PYRO_LOCK:
             batch = self._pair.arguments(args, kwargs)
             self._binding.check(batch)
-            return draw_posterior(self._pair.copy(), batch, draws, keep)
+            return draw_posterior(copy.copy(self._pair), batch, draws, keep, seed)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the parameters, module buffers and losses to one safetensors file."""

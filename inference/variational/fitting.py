@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from inference.program import PYRO_LOCK, ModelError, evaluation_mode, seeded
+from inference.program import PYRO_LOCK, ModelError, seeded
 from inference.variational import batch_checks
+from inference.variational.adam import Adam
 from inference.variational.batches import (
     Data,
     Loaded,
@@ -22,10 +23,11 @@ from inference.variational.batches import (
 )
 from inference.variational.elbo import ELBO, Loss, elbo_loss
 from inference.variational.fitted import Fit
+from inference.variational.joint_normal import JointNormal
 from inference.variational.objectives import pyro_loss
-from inference.variational.optimizers import make_optimizer
+from inference.variational.optimizers import wrap_optimizer
 from inference.variational.pair import Pair
-from inference.variational.row_binding import RowBinding, is_row_bound
+from inference.variational.row_binding import RowBinding, is_row_bound, row_tables
 from inference.variational.rows import Batch
 from inference.variational.training import Training
 
@@ -80,7 +82,7 @@ def fit(
         )
     pair = Pair(model, guide, plate)
     with PYRO_LOCK, seeded(seed), torch.enable_grad():
-        with pair.buffers_untouched():
+        with pair.evaluating():
             pair.adopt_dtype()
             options = args, kwargs, batch_size, batched, loader, batch_fn
             data = _choose_data(pair, *options)
@@ -94,14 +96,13 @@ def fit(
                 loss = _make_loss(objective, pair, batch)
             validate = _make_validation(pair, data, loss, validation, bound)
         whole = None if batch_fn or isinstance(data, Loaded) else data.whole
-        weights = pair.parameters.layer_weights()
         result = Fit(pair, RowBinding.to(whole) if bound and whole else RowBinding(), whole)
         training = Training(
             pair,
             result,
             loss,
             data,
-            make_optimizer(optimizer, lr, weights.__contains__),
+            wrap_optimizer(optimizer, lr) if optimizer else _make_adam(pair, data, lr, bound),
             steps=steps if epochs is None else epochs * data.steps_per_epoch,
             anneal=lr is None and optimizer is None and (steps, epochs) != (None, None),
             validate=validate,
@@ -150,14 +151,14 @@ def _choose_data(
 
 def _prepare(pair: Pair, data: Data) -> Batch:
     """Run the checks that precede training, and return the batch that they used."""
-    batch, whole = data.first_batch(), None
-    repairs = None
+    batch, repairs = data.first_batch(), None
     if not isinstance(data, Whole):
         data.split.row_axes.update(batch_checks.find_row_axes(pair, data.slices()))
         if data.split.row_axes and isinstance(data, Slices):
-            whole = data.transform(data.whole)
+            with pair.scope():
+                pair.create_parameters(data.transform(data.whole))
         repairs = batch_checks.check_all_rows(pair, data)
-    pair.prepare(batch, repairs, whole)
+    pair.prepare(batch, repairs)
     return batch
 
 
@@ -169,6 +170,16 @@ def _make_loss(objective: Any, pair: Pair, batch: Batch) -> Loss:
             raise ValueError("The objective was built for another model than the one to fit.")
         return elbo_loss(pair, batch, objective.particles)
     return pyro_loss(objective, pair, batch)
+
+
+def _make_adam(pair: Pair, data: Data, lr: float | None, row_bound: bool) -> Adam:
+    batched = row_bound and not isinstance(data, Whole)
+    tables = set(row_tables(pair, pair.plate_size() or 0)) if batched else set()
+    adam = Adam(lr, pair.parameters.layer_weights(), tables, data.steps_per_epoch)
+    for guide in pair.autoguides:
+        if isinstance(guide, JointNormal):
+            adam.whiten(guide.loc, guide.factor)
+    return adam
 
 
 def _make_validation(
@@ -187,7 +198,7 @@ def _make_validation(
 
     def validate() -> float:
         # The same noise each time, so that two scores differ only through the parameters.
-        with torch.no_grad(), seeded(0), evaluation_mode(pair.given_model, pair.given_guide):
+        with torch.no_grad(), seeded(0), pair.evaluating():
             losses = [loss(batch).item() for batch in held_out]
         return statistics.fmean(losses, [batch.size or 1 for batch in held_out])
 

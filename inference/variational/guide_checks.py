@@ -12,7 +12,7 @@ from torch.distributions import TransformedDistribution, constraints
 
 from inference.program import ModelError, check_names
 from inference.program.sites import value_shape
-from inference.variational.guides import has_moving_support, support_of
+from inference.variational.guides import covered_sites, has_moving_support, support_of
 from inference.variational.sites import (
     Recorder,
     Site,
@@ -38,7 +38,7 @@ def check_sites(pair: "Pair", prior: Sites, guide_run: Recorder) -> None:
     }
     if not pair.inspection.branches:
         check_names(drawn, prior, "the guide")
-    automatic = {name for guide in pair.autoguides for name in _covered(guide)}
+    automatic = {name for guide in pair.autoguides for name in covered_sites(guide)}
     for name in filter(prior.__contains__, drawn):
         guide_site, model_site = drawn[name], prior[name]
         if model_site["is_observed"]:
@@ -73,7 +73,7 @@ def check_splittable(guides: list[AutoGuide], plate_sizes: Mapping[str, int]) ->
     for guide in guides:
         if isinstance(guide, AutoNormal | AutoDelta | AutoGuideList):
             continue
-        for name, site in _covered(guide).items():
+        for name, site in covered_sites(guide).items():
             for frame in site["cond_indep_stack"]:
                 if (frame.full_size or frame.size) > plate_sizes.get(frame.name, math.inf):
                     raise ModelError(
@@ -109,7 +109,9 @@ def masks_to_share(pair: "Pair", model_run: Recorder, guide_run: Recorder) -> li
         guide_site = guide_run.sites.get(name)
         if not isinstance(site["mask"], Tensor) or not guide_site or guide_site["mask"] is not None:
             continue
-        holder = next((guide for guide in _parts(pair.autoguides) if name in _covered(guide)), None)
+        holder = next(
+            (guide for guide in _parts(pair.autoguides) if name in covered_sites(guide)), None
+        )
         if isinstance(holder, AutoNormal):
             shared.append((name, f"{name}_unconstrained"))
         elif holder is not None and not isinstance(holder, AutoDelta):
@@ -123,11 +125,6 @@ def masks_to_share(pair: "Pair", model_run: Recorder, guide_run: Recorder) -> li
 
 def _parts(guides: list[AutoGuide]) -> list[AutoGuide]:
     return [guide for guide in guides if not isinstance(guide, AutoGuideList)]
-
-
-def _covered(guide: AutoGuide) -> Sites:
-    trace = guide.prototype_trace
-    return {} if trace is None else dict(trace.iter_stochastic_nodes())
 
 
 def _check_shape(guide_site: Site, model_site: Site) -> None:

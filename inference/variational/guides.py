@@ -1,17 +1,15 @@
 """Guides made of other guides, and the one that ``guide=None`` stands for."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from pyro import poutine
 from pyro.infer.autoguide import (
     AutoGuide,
-    AutoMultivariateNormal,
     AutoNormal,
     AutoNormalMessenger,
-    init_to_feasible,
-    init_to_mean,
 )
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
@@ -19,8 +17,17 @@ from torch.distributions import constraints
 
 from inference.program import ModelError
 from inference.program.sites import is_plate
+from inference.variational.joint_normal import JointNormal
 from inference.variational.modules import owner, reachable_modules
-from inference.variational.sites import Site, Sites, base_of, is_point_mass, latents, runs_model
+from inference.variational.sites import (
+    Site,
+    Sites,
+    base_of,
+    feasible_value,
+    is_point_mass,
+    latents,
+    runs_model,
+)
 
 # Past this many numbers a full covariance takes many more steps to learn than its diagonal.
 MAX_JOINT_SIZE = 64
@@ -94,6 +101,16 @@ def autoguides(guide: Callable) -> list[AutoGuide]:
     return [module for module in dict.fromkeys(found) if isinstance(module, AutoGuide)]
 
 
+def covered_sites(guide: AutoGuide) -> Sites:
+    """The latents of an autoguide's model. Some autoguides keep only a few fields of each."""
+    nodes = {} if guide.prototype_trace is None else guide.prototype_trace.nodes
+    return {
+        name: site
+        for name, site in nodes.items()
+        if site.get("type") == "sample" and not site.get("is_observed")
+    }
+
+
 def plan_automatic_guide(sites: Sites, plate: str) -> dict[str, list[str]]:
     """Group a model's continuous latents by the kind of normal guide that suits them."""
     continuous = {
@@ -122,7 +139,7 @@ def automatic_guide(model: Callable, plan: dict[str, list[str]]) -> Callable:
     """Normal guides in unconstrained space (Kucukelbir et al. 2017, ADVI), following ``plan``."""
     if "sequential" in plan:
         return AutoNormalMessenger(model, init_loc_fn=_starting_value)
-    kinds = {"joint": AutoMultivariateNormal, "independent": AutoNormal}
+    kinds = {"joint": JointNormal, "independent": AutoNormal}
     return combine_guides(
         *(
             kinds[kind](_showing(model, set(names)), init_loc_fn=_starting_value)
@@ -159,8 +176,9 @@ def _showing(model: Callable, names: set[str]) -> Callable:
 
 def _starting_value(site: Site) -> Tensor:
     """The prior mean of an unbounded site. The mean of a vague positive prior is far too large."""
+    value = feasible_value(site)
     if support_of(site["fn"]) is constraints.real:
-        value = init_to_mean(site, fallback=init_to_feasible)
-        if torch.isfinite(value).all():
-            return value
-    return init_to_feasible(site)
+        with suppress(NotImplementedError):
+            mean = site["fn"].mean.detach()
+            return torch.where(mean.isfinite(), mean, value)
+    return value

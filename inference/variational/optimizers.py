@@ -1,14 +1,10 @@
 """One interface to the built-in Adam and to the optimisers that users bring."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
-
-NETWORK_RATE = 1e-3
-DISTRIBUTION_RATE = 0.05
 
 
 class Optimizer(Protocol):
@@ -19,58 +15,12 @@ class Optimizer(Protocol):
         """Update those parameters, which have gradients, at a multiple of the starting rate."""
 
 
-def make_optimizer(optimizer: Any, lr: float | None, is_weight: Callable) -> Optimizer:
-    if optimizer is None:
-        return FusedAdam(lr, is_weight)
+def wrap_optimizer(optimizer: Any, lr: float | None) -> Optimizer:
     if lr is not None and isinstance(optimizer, PyroOptim | torch.optim.Optimizer):
         raise ValueError("The optimizer already has a learning rate. Leave out lr.")
     if isinstance(optimizer, PyroOptim):
         return _PyroOptimizer(optimizer)
     return _TorchOptimizer(optimizer, lr)
-
-
-class FusedAdam:
-    """Adam (Kingma and Ba 2015) on torch's fused kernel.
-
-    ``torch.optim`` would import the compiler stack first, which takes longer than a small fit.
-    """
-
-    def __init__(self, lr: float | None, is_weight: Callable[[Tensor], bool]) -> None:
-        self.lr, self.is_weight = lr, is_weight
-        self.groups: dict[tuple, list[tuple[Tensor, ...]]] = {}
-
-    def add(self, parameters: list[Tensor]) -> None:
-        for parameter in parameters:
-            key = self.is_weight(parameter), parameter.dtype, parameter.device
-            count = torch.zeros((), dtype=torch.float32, device=parameter.device)
-            state = parameter, torch.zeros_like(parameter), torch.zeros_like(parameter), count
-            self.groups.setdefault(key, []).append(state)
-
-    def step(self, parameters: list[Tensor], rate_factor: float) -> None:
-        for (is_weight, *_), states in self.groups.items():
-            states = [state for state in states if state[0].grad is not None]
-            if not states:
-                continue
-            values, means, squares, counts = map(list, zip(*states, strict=True))
-            rate = self.lr or (NETWORK_RATE if is_weight else DISTRIBUTION_RATE)
-            torch._foreach_add_(counts, 1)
-            torch._fused_adam_(
-                values,
-                [value.grad.to_dense() for value in values],
-                means,
-                squares,
-                [],
-                counts,
-                lr=rate * rate_factor,
-                beta1=0.9,
-                # Gradients of a location or scale shrink by orders of magnitude early in a fit,
-                # and a long memory of the first ones would stall it.
-                beta2=0.999 if is_weight else 0.99,
-                weight_decay=0.0,
-                eps=1e-8,
-                amsgrad=False,
-                maximize=False,
-            )
 
 
 class _TorchOptimizer:

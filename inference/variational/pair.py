@@ -1,8 +1,7 @@
 """A model and a guide, checked against each other once and then run together at every step."""
 
-import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import pyro
@@ -60,23 +59,18 @@ class Pair:
         self._set_guide(automatic_guide(self.given_model, plan))
 
     @contextmanager
-    def scope(self, validate: bool = False) -> Iterator[None]:
+    def scope(self) -> Iterator[None]:
+        """Our parameters and dtype, no outer handlers, and none of Pyro's checks at each step."""
         with (
-            model_scope(self.dtype, validate),
-            pyro.validation_enabled(validate),
+            model_scope(self.dtype, False),
+            pyro.validation_enabled(False),
             self.parameters.scope(),
         ):
             yield
 
-    def copy(self) -> "Pair":
-        """A pair to prepare for other data, with the same parameters."""
-        return copy.copy(self)
-
-    @contextmanager
-    def buffers_untouched(self) -> Iterator[None]:
-        """The checks run the programs many times, which must not move BatchNorm's statistics."""
-        with evaluation_mode(self.given_model, self.given_guide):
-            yield
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Eval mode, in which checks and draws leave BatchNorm's statistics alone."""
+        return evaluation_mode(self.given_model, self.given_guide)
 
     @contextmanager
     def rehearsal(self) -> Iterator[Parameters]:
@@ -95,7 +89,7 @@ class Pair:
         dtypes = [self.parameters.floating_dtype()]
         if batch is not None:
             with self.rehearsal() as scratch:
-                self._create_parameters(batch)
+                self.create_parameters(batch)
             dtypes.append(scratch.floating_dtype())
         known = [dtype for dtype in dtypes if dtype is not None]
         before, self.dtype = self.dtype, max(known, key=lambda d: d.itemsize, default=self.dtype)
@@ -112,7 +106,7 @@ class Pair:
     def declared_plates(self, batch: Batch) -> Sites:
         """The model's plates as it declares them, up to any fault, which the checks will raise."""
         with self.rehearsal():
-            self._create_parameters(batch)
+            self.create_parameters(batch)
             repairs = Repairs(self.dtype, values=True, operations=True)
             return declared_plates(repairs(self.given_model), batch, ignore_errors=True)
 
@@ -124,19 +118,16 @@ class Pair:
     def inspect(self, batch: Batch) -> Inspection:
         """Check the model on a batch."""
         with self.rehearsal():
-            self._create_parameters(batch)  # the model may read the guide's
+            self.create_parameters(batch)  # the model may read the guide's
             return inspect_model(with_rows(self.given_model, batch), *batch[:2], dtype=self.dtype)
 
-    def prepare(self, batch: Batch, repairs: Any = None, whole: Batch | None = None) -> None:
-        """Check both programs and create their parameters. Call it outside :meth:`scope`.
-
-        Parameters with one entry a row are created from ``whole``.
-        """
+    def prepare(self, batch: Batch, repairs: Any = None) -> None:
+        """Check both programs and create their parameters. Call it outside :meth:`scope`."""
         self.inspection = self.inspect(batch)
         repairs = repairs or self.inspection.repairs
         self.model = repairs(self.given_model)
         with self.rehearsal(), torch.enable_grad():
-            self._create_parameters(batch)
+            self.create_parameters(batch)
             with Feasible():
                 prior = record(with_rows(self.model, batch), *batch[:2])
             if self.given_guide is None:
@@ -147,9 +138,11 @@ class Pair:
         self._chosen_by_model: set[str] = set()
         self.shared_masks: list[tuple[str, str]] = []
         with self.scope():
-            self._create_parameters(whole or batch)
+            self.create_parameters(batch)
+            if not self.guide_runs_model:
+                self._chosen_by_model = self.plates_with_given_rows(batch)
             self._prime_autoguides(batch, repairs)
-            self._find_chosen_rows(batch)
+            self._chosen_by_model &= self._plates_drawn_by_guide(batch)
             with torch.no_grad():
                 with self.on(batch):
                     guide_run = record(self.guide, *batch[:2])
@@ -199,7 +192,7 @@ class Pair:
     def _is_hand_written(self) -> bool:
         return self.given_guide is not None and not (self.autoguides or self.guide_runs_model)
 
-    def _create_parameters(self, batch: Batch) -> None:
+    def create_parameters(self, batch: Batch) -> None:
         """Run the programs that make their own parameters. Autoguides wait for the checks."""
         parts = getattr(self.given_guide, "combined_guides", [self.given_guide])
         guides = [
@@ -213,7 +206,7 @@ class Pair:
     def parameter_shapes(self, batch: Batch) -> dict[str, torch.Size]:
         """The shapes that new parameters would get if ``batch`` came first."""
         with self.rehearsal() as scratch:
-            self._create_parameters(batch)
+            self.create_parameters(batch)
         return {name: tensor.shape for name, tensor in scratch.unconstrained.items()}
 
     def _repaired_guide(self, batch: Batch, repairs: Any) -> Callable:
@@ -240,13 +233,10 @@ class Pair:
             # This explains the shape error that such a guide may just have raised.
             guide_checks.check_splittable(self.autoguides, self._plate_sizes)
 
-    def _find_chosen_rows(self, batch: Batch) -> None:
-        """Plates whose rows the model picks with ``subsample=`` while the guide would draw them."""
-        if self.guide_runs_model:
-            return
-        if chosen := self.plates_with_given_rows(batch):
-            with resized_plates(self.autoguides, self._plate_sizes):
-                in_guide = declared_plates(self.guide, batch)
-            self._chosen_by_model = {
-                name for name in chosen & in_guide.keys() if in_guide[name]["value"] is None
-            }
+    def _plates_drawn_by_guide(self, batch: Batch) -> set[str]:
+        """The plates whose rows the guide would draw at random, whatever the model passes."""
+        if not self._chosen_by_model:
+            return set()
+        with resized_plates(self.autoguides, self._plate_sizes):
+            plates = declared_plates(self.guide, batch._replace(rows=torch.arange(batch.size)))
+        return {name for name, site in plates.items() if site["value"] is None}

@@ -1,12 +1,13 @@
 """The parameters of one model and guide, kept out of Pyro's global store."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import pyro
 import torch
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
 
@@ -29,7 +30,6 @@ class Parameters(Messenger):
         # Loaded values whose module has not shown itself yet: store names, and module state.
         self.unbound_names: set[str] = set()
         self.unbound_state: dict[str, Tensor] = {}
-        self._names: dict[Tensor, str] = {}
         self._kept: list[tuple[Tensor, Tensor]] = []
         self._active = False
 
@@ -42,23 +42,21 @@ class Parameters(Messenger):
     def scope(self) -> Iterator[None]:
         """Make these the parameters that ``pyro.param`` sees."""
         with PYRO_LOCK:
-            if self._active:
-                yield
-                return
             store = pyro.get_param_store()
-            # Exchanging the tables costs nothing per parameter, unlike ``store.scope``.
+            # Exchanging the tables costs far less than ``store.scope``, which copies them.
             outer = store._params, store._constraints, store._param_to_name
-            self._names = {tensor: name for name, tensor in self.unconstrained.items()}
             store._params, store._constraints = self.unconstrained, self.constraints
-            store._param_to_name = self._names
-            self._active = True
-            self._exchange_kept()
+            store._param_to_name = {tensor: name for name, tensor in self.unconstrained.items()}
+            outermost, self._active = not self._active, True
+            if outermost:
+                self._exchange_kept()
             try:
-                with self:
+                with nullcontext() if self in _PYRO_STACK else self:
                     yield
             finally:
-                self._exchange_kept()
-                self._active = False
+                if outermost:
+                    self._exchange_kept()
+                    self._active = False
                 store._params, store._constraints, store._param_to_name = outer
 
     def keep(self) -> None:
@@ -117,6 +115,9 @@ class Parameters(Messenger):
             self.bind_module_state()
         name, *rest = msg["args"]
         if not rest or rest[0] is None:
+            store = pyro.get_param_store()
+            if name not in self.unconstrained and name in store:  # filed by a PyroModule
+                self._register(name, store._params[name], store._constraints[name])
             return
         initial, stored = rest[0], self.unconstrained.get(name)
         if initial is stored:
@@ -124,21 +125,24 @@ class Parameters(Messenger):
         constraint = msg["kwargs"].get("constraint", constraints.real)
         is_own = isinstance(initial, nn.Parameter) and constraint is constraints.real
         if stored is None:
-            self._register(name, initial if is_own else _unconstrain(initial, constraint))
-            self.constraints[name] = constraint
+            tensor = initial if is_own else _unconstrain(initial, constraint)
+            self._register(name, tensor, constraint)
         elif is_own and name in self.unbound_names:
             self.unbound_names.remove(name)
             _overwrite(name, initial, stored)
-            self._register(name, initial)
+            self._register(name, initial, constraint)
         elif is_own and {initial, stored} <= set(self.module_state().values()):
             raise ModelError(
                 f"Two different modules register the parameter {name!r}, so only one would be "
                 "trained. Give each module its own name in pyro.module or PyroModule."
             )
 
-    def _register(self, name: str, tensor: Tensor) -> None:
-        self.unconstrained[name] = tensor
-        self._names[tensor] = name
+    def _register(self, name: str, tensor: Tensor, constraint: constraints.Constraint) -> None:
+        self.unconstrained[name], self.constraints[name] = tensor, constraint
+        # After a nested ``store.scope`` the store holds copies of our tables.
+        store = pyro.get_param_store()
+        store._params[name], store._constraints[name] = tensor, constraint
+        store._param_to_name[tensor] = name
 
 
 @torch.no_grad()

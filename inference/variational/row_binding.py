@@ -10,6 +10,7 @@ from torch import Tensor
 
 from inference.program import ModelError
 from inference.variational.batches import arguments_of, length
+from inference.variational.guides import covered_sites
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch
 from inference.variational.sites import frame_of
@@ -21,18 +22,17 @@ def is_row_bound(pair: Pair, batch: Batch) -> bool:
     frame = next(filter(None, frames), None)
     if frame is None or (batch.split is None and frame.size != frame.full_size):
         return False  # in the second case the program names its rows itself
-    if any(
-        frame_of(site, pair.plate)
-        for guide in pair.autoguides
-        if guide.prototype_trace is not None
-        for _, site in guide.prototype_trace.iter_stochastic_nodes()
-    ):
+    covered = (site for guide in pair.autoguides for site in covered_sites(guide).values())
+    if any(frame_of(site, pair.plate) for site in covered):
         return True
+    return frame.full_size > 1 and bool(row_tables(pair, frame.full_size))
+
+
+def row_tables(pair: Pair, rows: int) -> list[Tensor]:
+    """The parameters that have one entry a row."""
     weights = pair.parameters.layer_weights()
-    return frame.full_size > 1 and any(
-        frame.full_size in tensor.shape and tensor not in weights
-        for tensor in pair.parameters.trainable()
-    )
+    trainable = pair.parameters.trainable()
+    return [tensor for tensor in trainable if rows in tensor.shape and tensor not in weights]
 
 
 @dataclass

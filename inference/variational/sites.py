@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 from pyro.distributions import Delta
-from pyro.infer.autoguide import init_to_feasible
 from pyro.poutine.guide import GuideMessenger
 from pyro.poutine.messenger import Messenger, unwrap
 from torch import Tensor
 from torch.distributions import Independent
 
 from inference.program import ModelError
-from inference.program.sites import is_plate
+from inference.program.sites import is_plate, value_shape
+from inference.program.sites import unwrap as unwrap_distribution
+from inference.program.transforms import bijection, unconstrained_shape
 
 Site = Any  # a Pyro message
 Sites = dict[str, Site]
@@ -65,10 +66,19 @@ class Feasible(Messenger):
         if msg["value"] is not None or is_plate(msg) or is_point_mass(msg["fn"]):
             return
         try:
-            value = init_to_feasible(msg)
-        except (NotImplementedError, ValueError):  # no bijection to this support
+            value = feasible_value(msg)
+        except NotImplementedError:  # no bijection to this support
             return
-        msg["value"] = value.detach().requires_grad_(torch.is_grad_enabled())
+        msg["value"] = value.requires_grad_(torch.is_grad_enabled())
+
+
+def feasible_value(site: Site) -> Tensor:
+    """The point of a site's support that lies at zero in unconstrained space."""
+    transform = bijection(site["fn"])
+    fields = vars(unwrap_distribution(site["fn"])).values()
+    device = next((field.device for field in fields if isinstance(field, Tensor)), None)
+    shape = unconstrained_shape(transform, value_shape(site))
+    return transform(torch.zeros(shape, device=device)).detach()
 
 
 def record(program: Callable, args: tuple, kwargs: dict, replayed: Any = None) -> Recorder:
