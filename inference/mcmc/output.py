@@ -1,5 +1,6 @@
 """From unconstrained draws to the arrays of a result."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
@@ -8,14 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from inference.compiler import Unsupported, compile_function
 from inference.mcmc.layout import STATISTICS
 from inference.mcmc.state import Run
-from inference.program import Potential, check_names, map_draws
+from inference.program import PYRO_LOCK, Potential, check_names, map_draws
 from inference.results import check_memory
 
 Arrays = dict[str, np.ndarray]
 
 _SMALL_LIKELIHOOD = 10_000_000  # numbers, over all draws
+_WORTH_COMPILING = 2**27  # bytes of intermediates; below this, batched torch is done sooner
 
 
 def finished_draws(runs: Sequence[Run]) -> tuple[np.ndarray, Arrays]:
@@ -96,6 +99,9 @@ class Output:
         }
 
     def _map(self, function: Callable[[Tensor], dict[str, Tensor]], rows: np.ndarray) -> Arrays:
-        potential = self._potential
-        inputs = [torch.from_numpy(rows).to(potential.device)]
-        return map_draws(function, inputs, bytes_per_draw=potential.inspection.bytes_per_run)
+        inspection = self._potential.inspection
+        positions = torch.from_numpy(rows).to(self._potential.device)
+        if inspection.branches or inspection.bytes_per_run * len(rows) > _WORTH_COMPILING:
+            with contextlib.suppress(Unsupported), PYRO_LOCK:
+                return compile_function(function, positions[0].clone()).map(rows)
+        return map_draws(function, [positions], bytes_per_draw=inspection.bytes_per_run)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from tqdm.auto import tqdm
 
 from inference.mcmc.checkpoint import Checkpoint, check_writable, read_checkpoint, write_checkpoint
@@ -107,9 +108,7 @@ def sample(
         raise KeyboardInterrupt("Sampling was interrupted before the first draw.")
     if checkpoint is not None:
         probes = log_densities(potential, [run.state.position for run in runs])
-        write_checkpoint(
-            checkpoint, saved._replace(runs=runs, probes=probes, sampling_time=sampling_time)
-        )
+        _save(checkpoint, saved._replace(runs=runs, probes=probes, sampling_time=sampling_time))
 
     attributes = {
         "backend": "native" if potential.size and outcome.fallback_reason is None else "torch",
@@ -173,6 +172,14 @@ def _begin(
         probes=np.zeros(0),
         sampling_time=0.0,
     )
+
+
+def _save(path: str | os.PathLike, checkpoint: Checkpoint) -> None:
+    try:
+        write_checkpoint(path, checkpoint)
+    except (OSError, SafetensorError) as error:
+        # Raising would lose the draws as well.
+        warnings.warn(f"The run was not saved to {path}: {error}", RuntimeWarning, stacklevel=3)
 
 
 def _check_resumable(saved: Checkpoint, potential: Potential, asked: dict, init: object) -> None:

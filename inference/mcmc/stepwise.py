@@ -104,9 +104,14 @@ class _Target:
                 f"The target returned shape {tuple(log_prob.shape)}, not a scalar. Sum its terms."
             )
         total = log_prob.sum() + jacobian
-        if not total.requires_grad or not total.isfinite():
+        if not total.isfinite():
             return total.detach(), torch.zeros_like(position)
-        return total.detach(), torch.autograd.grad(total, position, materialize_grads=True)[0]
+        if not log_prob.requires_grad:
+            raise ModelError(
+                "The target has no gradient. Compute it from its arguments with torch, without "
+                ".item(), .detach() or NumPy."
+            )
+        return total.detach(), torch.autograd.grad(total, position)[0]
 
 
 def _as_doubles(values: Mapping[str, Any]) -> dict[str, Tensor]:
