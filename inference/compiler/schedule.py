@@ -252,7 +252,7 @@ def _kernels(tasks: list[Task]) -> list[list[Task]]:
         for task in candidates:
             waiting[task] -= step
             if not waiting[task]:
-                heapq.heappush(ready[task.nest and task.nest.loops], (rank[task], task))
+                heapq.heappush(ready[task.nest.loops if task.nest else None], (rank[task], task))
 
     release(tasks, 0)
     kernels = []

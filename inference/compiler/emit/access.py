@@ -13,6 +13,9 @@ from inference.compiler.schedule import Coordinates, narrowed
 
 # Lanes this close together are loaded as one vector and then picked out.
 _LONGEST_SHUFFLED_STRIDE = 4
+# In doubles: data that is likely to come from main memory, and how far ahead to ask for it.
+_LARGEST_CACHED = 1 << 20
+_PREFETCH_DISTANCE = 1024
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,10 @@ class Position:
         if all(isinstance(at, int) for at in point):
             return self.code.constant(float(node.attr[point]), self.width)
         pointer, by_lane = self._data(node, node.attr, point)
+        if by_lane and node.size > _LARGEST_CACHED:
+            # Bursts of loads between stretches of arithmetic defeat the hardware's prefetcher.
+            for line in range(0, self.width, 8):
+                self.code.prefetch(self.code.pointer(pointer, _PREFETCH_DISTANCE + line))
         return self.load(Address(pointer, int(by_lane)))
 
     def address(self, node: Node, index: Index, point: Coordinates) -> Address:

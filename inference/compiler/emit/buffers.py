@@ -13,7 +13,7 @@ _LINE = 8
 
 def aligned_zeros(size: int, dtype: type = np.float64) -> np.ndarray:
     """A vector that starts on a cache line and shares its last one with nothing."""
-    padded = np.zeros(size + 4 * _LINE, dtype)
+    padded: np.ndarray = np.zeros(size + 4 * _LINE, dtype)
     start = -padded.ctypes.data % (8 * _LINE) // padded.itemsize
     return padded[start : start + size]
 

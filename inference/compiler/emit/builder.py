@@ -219,6 +219,11 @@ class Function:
     def store(self, value: Value, pointer: str) -> None:
         self.emit(f"store {value}, ptr {pointer}, align {8 if value.kind in _MANGLED else 4}")
 
+    def prefetch(self, pointer: str) -> None:
+        name = "llvm.prefetch.p0"
+        self.module.declarations[name] = f"declare void @{name}(ptr, i32, i32, i32)"
+        self.emit(f"call void @{name}(ptr {pointer}, i32 0, i32 3, i32 1)")
+
     def vector(self, lanes: Sequence[Value]) -> Value:
         if len(lanes) == 1:
             return lanes[0]

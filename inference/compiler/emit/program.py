@@ -31,7 +31,8 @@ def emit_program(
     parameters = [f"ptr noalias {name}" for name in (*names, "%workspace")]
     arguments = ", ".join(parameters)
     entry = code = module.function(ENTRY, parameters, "i32", public=True)
-    kernels, parts = Kernels(plan, buffers, lanes), []
+    kernels = Kernels(plan, buffers, lanes)
+    parts: list[Function] = []
     for tasks in plan.kernels:
         if len(code.lines) > _LONGEST_FUNCTION:
             name = f"part{len(parts)}"

@@ -114,9 +114,9 @@ def _gemm(code: Function, node: Node, pointers: list[str], axes: tuple[int, int,
                 else (b"T", pointers[operand], own[down])
             )
 
-        (flip_a, *a), (flip_b, *b) = matrix(first, rows, inner), matrix(1 - first, inner, columns)
+        a, b = matrix(first, rows, inner), matrix(1 - first, inner, columns)
         sizes, result = (full[rows], full[columns], full[inner]), (pointers[2], strides[2][columns])
-        _call(code, "blas", "dgemm", flip_a, flip_b, *sizes, 1.0, *a, *b, 0.0, *result)
+        _call(code, "blas", "dgemm", a[0], b[0], *sizes, 1.0, *a[1:], *b[1:], 0.0, *result)
 
 
 def emit_routine(code: Function, buffers: Buffers, node: Node, operands: list[Node]) -> None:

@@ -88,16 +88,16 @@ class Node:
     def __neg__(self) -> Node:
         return apply("neg", self)
 
-    def __lt__(self, other: Operand) -> Node:
+    def __lt__(self, other: Node | float) -> Node:
         return apply("lt", self, other)
 
-    def __le__(self, other: Operand) -> Node:
+    def __le__(self, other: Node | float) -> Node:
         return apply("le", self, other)
 
-    def __gt__(self, other: Operand) -> Node:
+    def __gt__(self, other: Node | float) -> Node:
         return apply("lt", other, self)
 
-    def __ge__(self, other: Operand) -> Node:
+    def __ge__(self, other: Node | float) -> Node:
         return apply("le", other, self)
 
     def __and__(self, other: Operand) -> Node:

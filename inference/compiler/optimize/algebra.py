@@ -113,7 +113,9 @@ def _log(node: Node) -> Node | None:
 def _xlogy(node: Node) -> Node | None:
     x, y = node.args
     if x.op != "const":
-        return None
+        return (
+            x * g.log(y) if y.op == "const" and np.all((y.attr > 0) & (y.attr < np.inf)) else None
+        )
     exponent = _exponent(y)
     if exponent is not None:
         return x * where(x, exponent, 0.0)

@@ -10,6 +10,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -57,7 +58,7 @@ def collapse(output: Node) -> Node:
 
 
 def _product(factors: list[Node]) -> Node:
-    return math.prod(factors[1:], start=factors[0]) if factors else g.const(1.0)  # type: ignore[call-overload]
+    return math.prod(factors[1:], start=factors[0]) if factors else g.const(1.0)
 
 
 def _onto(operand: Node, shape: tuple[int, ...], *factors: np.ndarray) -> np.ndarray:
@@ -204,7 +205,7 @@ def _triangular_form(
 ) -> Node | None:
     """`sum(weights * square(mean[rows] + data))` through a QR factor, if that is cheaper."""
     widest = min(2 * len(rows) // 3, math.isqrt(int(_QR_FLOPS / len(rows))))
-    factor = None
+    factor: Any = None
     for chunk in np.array_split(np.arange(len(rows)), math.ceil(len(rows) / CHUNK)):
         form = linear_form(restrict(mean, rows[chunk], small), widest)
         if form is None:
@@ -217,7 +218,6 @@ def _triangular_form(
         matrix[:, -1] += data[chunk]
         matrix *= np.sqrt(weights[chunk])[:, None]
         factor = np.linalg.qr(matrix if factor is None else np.vstack([factor, matrix]), mode="r")
-    assert factor is not None
     used = np.flatnonzero(factor[:, :-1].any(0))
     if not used.size:
         return None

@@ -6,12 +6,13 @@ import numpy as np
 
 from inference.compiler.ir import graph as g
 from inference.compiler.ir.graph import Node
-from inference.compiler.ir.index import Index, broadcast_positions, pad, positions
+from inference.compiler.ir.index import Index, Shape, broadcast_positions, pad, positions, unravel
 from inference.compiler.ir.primitives import ELEMENTWISE
 
+CHUNK = 4096
 _DEEPEST = 100
-_LONGEST_REDUCTION = 4096
-CHUNK = 8192
+# Elements that may be visited for each row. Nested reductions would otherwise multiply up.
+_BUDGET = 2048
 
 
 def restrict(node: Node, rows: np.ndarray, small: int) -> Node:
@@ -20,45 +21,49 @@ def restrict(node: Node, rows: np.ndarray, small: int) -> Node:
     Nodes of at most `small` elements are computed whole. In the result, every `take` reads one of
     those, and every other node has the rows on its last axis.
     """
-    made: dict[tuple[object, int], Node] = {}
-    moved: dict[tuple[object, int], np.ndarray] = {}
+    return _Restriction(small).visit(node, rows, 0)
 
-    def operand(arg: Node, shape: tuple[int, ...], flat: np.ndarray, depth: int) -> Node:
-        key = (shape, arg.shape), id(flat)
-        if key not in moved:
-            moved[key] = broadcast_positions(flat, shape, arg.shape)
-        return visit(arg, moved[key], depth + 1)
 
-    def build(x: Node, flat: np.ndarray, depth: int) -> Node:
+class _Restriction:
+    """Positions are keyed by identity, so each array of them is made once and kept."""
+
+    def __init__(self, small: int) -> None:
+        self._small, self._budget = small, _BUDGET
+        self._made: dict[tuple[Node, int], Node] = {}
+        self._moved: dict[tuple[object, int], np.ndarray] = {}
+
+    def visit(self, x: Node, flat: np.ndarray, depth: int) -> Node:
+        if (x, id(flat)) not in self._made:
+            self._budget -= math.prod(flat.shape[:-1])
+            self._made[x, id(flat)] = self._build(x, flat, depth + 1)
+        return self._made[x, id(flat)]
+
+    def _operands(self, x: Node, shape: Shape, flat: np.ndarray, depth: int) -> list[Node]:
+        operands = []
+        for arg in x.args:
+            key = (shape, arg.shape), id(flat)
+            if key not in self._moved:
+                self._moved[key] = broadcast_positions(flat, shape, arg.shape)
+            operands.append(self.visit(arg, self._moved[key], depth))
+        return operands
+
+    def _build(self, x: Node, flat: np.ndarray, depth: int) -> Node:
         if x.op == "const":
-            return g.const(
-                x.attr[np.unravel_index(flat, x.shape)] if x.shape else np.full(flat.shape, x.attr)
-            )
+            return g.const(np.broadcast_to(x.attr[unravel(flat, x.shape)], flat.shape))
         if x.op == "expand":
-            return operand(x.args[0], x.shape, flat, depth)
-        if x.size > small and depth < _DEEPEST:
-            if x.op == "take":
-                return visit(x.args[0], moved.setdefault((x, id(flat)), x.attr.at(flat)), depth + 1)
+            return self._operands(x, x.shape, flat, depth)[0]
+        if x.size > self._small and depth < _DEEPEST and self._budget > 0:
             if x.op in ELEMENTWISE:
-                return Node(
-                    x.op, [operand(a, x.shape, flat, depth) for a in x.args], flat.shape, x.attr
-                )
-            if x.op in g.REDUCTIONS:
-                full = g.broadcast_shape(*x.args)
-                if math.prod(full) <= _LONGEST_REDUCTION * x.size:
-                    terms = moved.setdefault((x, id(flat)), _terms(x, full, flat))
-                    return g.reduce(
-                        x.op, [operand(a, full, terms, depth) for a in x.args], [-terms.ndim]
-                    )
+                return Node(x.op, self._operands(x, x.shape, flat, depth), flat.shape, x.attr)
+            if x.op == "take":
+                self._moved[x, id(flat)] = source = x.attr.at(flat)
+                return self.visit(x.args[0], source, depth)
+            full = g.broadcast_shape(*x.args) if x.op in g.REDUCTIONS else None
+            if full and 2 * math.prod(full + flat.shape[:-1]) <= self._budget * x.size:
+                self._moved[x, id(flat)] = terms = _terms(x, full, flat)
+                return g.reduce(x.op, self._operands(x, full, terms, depth), [-terms.ndim])
         index = Index.of(flat)
         return Node("take", (x,), index.shape, index)
-
-    def visit(x: Node, flat: np.ndarray, depth: int) -> Node:
-        if (x, id(flat)) not in made:
-            made[x, id(flat)] = build(x, flat, depth)
-        return made[x, id(flat)]
-
-    return visit(node, rows, 0)
 
 
 def _terms(reduction: Node, full: tuple[int, ...], flat: np.ndarray) -> np.ndarray:

@@ -29,6 +29,9 @@ class Context(Protocol):
     def freeze(self, tensor: Tensor) -> None:
         """Guard on an integer or boolean tensor keeping its present value."""
 
+    def refuse(self, reason: str) -> None:
+        """The program cannot be compiled, whatever becomes of the present value."""
+
 
 @dataclass(frozen=True)
 class Call:

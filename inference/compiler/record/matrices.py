@@ -51,7 +51,7 @@ def _convolution(call: Call) -> Node:
     margins = [(0, 0), (0, 0), *((size, size) for size in option("padding"))]
     padded = np.pad(positions(tuple(x.shape)), margins, constant_values=-1)
     spans = [d * (k - 1) + 1 for d, k in zip(option("dilation"), weight.shape[2:], strict=True)]
-    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(spatial))  # type: ignore[call-overload]
+    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(spatial))
     windows = windows[:, :, *(slice(None, None, s) for s in option("stride") + option("dilation"))]
     places = math.prod(windows.shape[2 : x.dim()])
     patches = windows.reshape(len(x), x.shape[1], places, -1).swapaxes(-1, -2)

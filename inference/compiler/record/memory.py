@@ -67,6 +67,7 @@ class Memory:
     def __init__(self) -> None:
         self._storages: dict[int, _Storage] = {}
         self._borrowed: dict[int, list[Node]] = {}
+        self._detached: dict[int, tuple[Tensor, Tensor]] = {}
 
     def tracks(self, tensor: Tensor) -> bool:
         """Whether the tensor may depend on the graph's inputs."""
@@ -86,6 +87,17 @@ class Memory:
         """Record the contents of a newly made tensor."""
         if tensor.numel():
             self._storages[_key(tensor)] = _Storage(tensor, node, _geometry(tensor))
+
+    def detach(self, tensor: Tensor, node: Node) -> Tensor:
+        """A copy that holds `node`: one storage cannot hold values with and without gradient."""
+        copy = tensor.clone()
+        self.bind(copy, node)
+        self._detached[_key(copy)] = copy, tensor
+        return copy
+
+    def detached(self, tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+        """If `tensor` views a result of `detach`, that copy and its original."""
+        return self._detached.get(_key(tensor))
 
     def before_write(self, tensor: Tensor) -> None:
         """Give borrowed constants their own copy of a storage that is about to change."""

@@ -33,9 +33,9 @@ def _softplus(x: Node, beta: Node, threshold: Node) -> Node:
     return where(x * beta > threshold, x, g.softplus(x * beta) / beta)
 
 
-_SAME_NAME = """neg abs sqrt reciprocal exp expm1 log log1p sigmoid floor trunc sin cos tan asin acos
-    atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma digamma mul pow fmod maximum
-    minimum logaddexp xlogy where lt le eq ne i0e""".split()  # noqa: SIM905
+_SAME_NAME = """neg abs sqrt reciprocal exp expm1 log log1p sigmoid floor trunc sin cos tan
+    asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma digamma mul pow
+    fmod maximum minimum logaddexp xlogy where lt le eq ne i0e""".split()  # noqa: SIM905
 
 # Operations whose arguments are all tensors or numbers, as formulas of those in order.
 _FORMULAS: dict[str, Callable[..., Node]] = {

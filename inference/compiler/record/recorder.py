@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from inference.compiler.errors import Unsupported
@@ -18,6 +17,7 @@ from inference.compiler.ir import graph as g
 from inference.compiler.ir.graph import Node
 from inference.compiler.record import matrices, movement, pointwise, reductions  # noqa: F401
 from inference.compiler.record.call import LOWERINGS, Call
+from inference.compiler.record.escapes import EscapeWatch
 from inference.compiler.record.frames import custom_gradient, stack_signature, user_line
 from inference.compiler.record.memory import Memory
 
@@ -40,7 +40,7 @@ def record(function: Callable[..., dict[str, Tensor]], *examples: Tensor) -> Rec
     inputs = [g.placeholder(tuple(tensor.shape)) for tensor in tensors]
     for tensor, node in zip(tensors, inputs, strict=True):
         recorder.memory.bind(tensor, node)
-    with torch.enable_grad(), _EscapeWatch(recorder), recorder:
+    with torch.enable_grad(), EscapeWatch(recorder), recorder:
         results = function(*tensors)
     if recorder.refusal:
         raise Unsupported(recorder.refusal)
@@ -143,7 +143,6 @@ class _Recorder(TorchDispatchMode):
         self._root = root
         self._origin: Hashable = None
         self._stamps = 0
-        self._detached: set[int] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -207,26 +206,29 @@ class _Recorder(TorchDispatchMode):
         # The program's own function modes must not see the tensor work of the lowerings.
         with torch._C.DisableTorchFunction():
             if signature.name == "detach":
-                return self._detach(args[0])
+                return self.memory.detach(args[0], self._stamped(g.stop(self.node(args[0]))))
             for name in set(signature.written) - {"self"}:
                 del arguments[name]
             call = Call(self, signature.functional, arguments)
-            return self._trace(call, signature, targets, lambda: function(*args, **kwargs))
+            result = self._trace(call, signature, targets, lambda: function(*args, **kwargs))
+            for target in targets:
+                self._write_through(target)
+            return result
 
-    def _detach(self, tensor: Tensor) -> Tensor:
-        # Contents are tracked by storage, so a value without gradient needs its own.
-        result = tensor.clone()
-        self.memory.bind(result, self._stamped(g.stop(self.node(tensor))))
-        self._detached.add(result.untyped_storage()._cdata)
-        return result
+    def _write_through(self, tensor: Tensor) -> None:
+        """A write to a detached tensor changes its original's values, but not its gradient."""
+        copy, original = self.memory.detached(tensor) or (None, None)
+        if copy is not None and original is not None:
+            node = g.apply("with_gradient", self.node(copy), self.node(original))
+            original.data.copy_(copy)
+            self.memory.write(original, self._stamped(node))
+            self._write_through(original)
 
     def _trace(
         self, call: Call, signature: _Signature, targets: list[Tensor], run: Callable[[], Any]
     ) -> Any:
         if signature.name in ("_local_scalar_dense", "equal", "_is_all_true"):
             return self._decide(call, signature.name, run())
-        if any(target.untyped_storage()._cdata in self._detached for target in targets):
-            self.refuse("a write through `.data` or `.detach()`")
         try:
             if signature.is_random or signature.name not in LOWERINGS:
                 raise Unsupported(f"the operation {signature.name!r}")
@@ -308,29 +310,3 @@ class _Recorder(TorchDispatchMode):
         elif any(node.op in ("input", "unsupported") for node in g.topological([subject])):
             self.refuse("a latent value is turned into a Python number")
         return result
-
-
-class _EscapeWatch(TorchFunctionMode):
-    """Sees the ways out of torch that bypass the dispatcher."""
-
-    _EXPORTS = frozenset({"tolist", "numpy", "__array__", "__dlpack__", "apply_", "map_"})
-    _BUILDERS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new"})
-
-    def __init__(self, recorder: _Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if name in self._BUILDERS:
-            leaving = [item for item in (*args, *kwargs.values()) if isinstance(item, list | tuple)]
-        elif name in self._EXPORTS or (name == "__set__" and function.__self__.__name__ == "data"):
-            leaving = list(args)
-        else:
-            return function(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
-            if self._recorder.tracks(leaving):
-                self._recorder.refuse(f"a latent value leaves torch through {name!r}")
-        return function(*args, **kwargs)

@@ -28,29 +28,23 @@ def _mean(x: Node, axes: list[int]) -> Node:
     return g.total(x, axes) / _count(x, axes)
 
 
-def _shifted(x: Node, axes: list[int]) -> tuple[Node, Node]:
-    """`x` less its largest finite value, and that value."""
-    top = _maximum(g.stop(x), axes)
-    top = where(g.absolute(top) < math.inf, top, 0.0)
-    return x - top, top
-
-
 def _logsumexp(x: Node, axes: list[int]) -> Node:
     if _count(x, axes) == 1:
         return x
     if len(axes) == 1 and _count(x, axes) == 2:
         return apply("logaddexp", g.select(x, axes[0], 0), g.select(x, axes[0], 1))
-    shifted, top = _shifted(x, axes)
-    return g.log(g.total(g.exp(shifted), axes)) + top
+    top = _maximum(g.stop(x), axes)
+    top = where(g.absolute(top) < math.inf, top, 0.0)
+    return g.log(g.total(g.exp(x - top), axes)) + top
 
 
 def _log_softmax(x: Node, axes: list[int]) -> Node:
-    shifted, _ = _shifted(x, axes)
+    shifted = x - _maximum(g.stop(x), axes)
     return shifted - g.log(g.total(g.exp(shifted), axes))
 
 
 def _softmax(x: Node, axes: list[int]) -> Node:
-    weights = g.exp(_shifted(x, axes)[0])
+    weights = g.exp(x - _maximum(g.stop(x), axes))
     return weights / g.total(weights, axes)
 
 
