@@ -133,7 +133,12 @@ def inspect_model(
     # A branch not taken in this run may need repairs, or hide a float escape.
     operations = probe.mode.used or branches or fill_nan
     repairs = replace(
-        repairs, values=probe.repaired_values, operations=operations, fill_nan=fill_nan
+        repairs,
+        values=probe.repaired_values,
+        operations=operations,
+        fill_nan=fill_nan,
+        only_dtypes=not (branches or fill_nan or probe.mode.stacked),
+        only_between_sites=not (fill_nan or probe.repaired_in_sites),
     )
     return Inspection(
         probe.sites,
@@ -237,7 +242,7 @@ class _Probe(Run):
         self.unconstrained_shapes: dict[str, tuple[int, ...]] = {}
         self.free_params: dict[str, None] = {}
         self.not_finite: tuple[str, tuple[int, ...], float] | None = None
-        self.repaired_values = False
+        self.repaired_values = self.repaired_in_sites = False
         self.random_plates: set[str] = set()
         self.conditions: dict[Any, list[str]] = {}
         self.device: torch.device | None = None
@@ -290,9 +295,11 @@ class _Probe(Run):
                 handler.data, Mapping
             ):
                 self.conditions.setdefault(handler, []).append(name)
-        if msg["value"] is not None and not isinstance(msg["value"], Tensor):
-            self.repaired_values = True
+        given, used_before, self.mode.used = msg["value"], self.mode.used, False
         super()._pyro_sample(msg)
+        self.repaired_values |= given is not None and given is not msg["value"]
+        self.repaired_in_sites |= self.mode.used
+        self.mode.used |= used_before
 
     def latent(self, msg: Message) -> Tensor:
         fn, shape = msg["fn"], value_shape(msg)

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inference.program.arguments import as_tensor, prepare_arguments
+from inference.program.arguments import prepare_arguments
 from inference.program.density import DensityRun, EnumeratedRun, LikelihoodRun, ValuesRun
-from inference.program.elimination import Elimination, evaluate, finite
+from inference.program.elimination import Elimination, finite
 from inference.program.errors import ModelError, check_names, is_rejection
-from inference.program.inspection import Inspection, inspect_model
+from inference.program.inspection import inspect_model
+from inference.program.inverse import InverseRun
 from inference.program.scopes import PYRO_LOCK, seeded
-from inference.program.sites import Message, Site
-from inference.program.transforms import bijection
 from inference.program.vectorise import chunk_size, map_draws
+from inference.program.verification import check_sites, verify
 
 
 class Potential:
@@ -46,7 +46,7 @@ class Potential:
         self.observed_data = self.inspection.observed_data
         self.params = {n: self.inspection.program.params[n] for n in self.inspection.free_params}
         latents = [self.sites[name] for name in self.inspection.names("latent")]
-        _check_sites(self.inspection)
+        check_sites(self.inspection)
         self.device = latents[0].value.device if latents else torch.device("cpu")
         self._shapes = self.inspection.unconstrained_shapes
         self._sizes = [math.prod(shape) for shape in self._shapes.values()]
@@ -59,10 +59,9 @@ class Potential:
         self.discrete_sites = [site.name for site in latents if site.discrete]
         self._noise_sizes = [math.prod(self.sites[n].batch_shape) for n in self.discrete_sites]
         self.noise_size = sum(self._noise_sizes)
-        self._idle: dict[str, Tensor] = {}
-        self._bytes_per_draw = self.inspection.bytes_per_run
         with PYRO_LOCK, seeded(2**31):
-            self._verify()
+            self._idle, table_bytes = verify(self.inspection)
+        self._bytes_per_draw = self.inspection.bytes_per_run + table_bytes
 
     def log_density(self, position: Tensor) -> Tensor:
         """Log joint plus log-Jacobian: (size,) to a scalar. Invalid points may raise."""
@@ -125,7 +124,10 @@ class Potential:
                 rows = positions[start : start + step]
                 noise = torch.rand(len(rows), self.noise_size, dtype=torch.float64)
                 block = map_draws(
-                    draw, [rows, noise.to(self.device)], bytes_per_draw=self._bytes_per_draw
+                    draw,
+                    [rows, noise.to(self.device)],
+                    bytes_per_draw=self._bytes_per_draw,
+                    sites=len(self.sites),
                 )
                 for name, values in block.items():
                     if name not in results:
@@ -162,7 +164,7 @@ class Potential:
         values in the position `default`, or zero.
         """
         check_names(values, [*self._shapes, *self.discrete_sites], "the starting values")
-        run = _InverseRun(
+        run = InverseRun(
             self.inspection, self._split(self._zeros() if default is None else default)
         )
         run.given = values
@@ -173,7 +175,7 @@ class Potential:
 
         Entries that an improper prior leaves open are uniform on (-2, 2).
         """
-        run = _InverseRun(self.inspection, self._split(self._zeros().uniform_(-2, 2)))
+        run = InverseRun(self.inspection, self._split(self._zeros().uniform_(-2, 2)))
         run.from_prior = True
         return self._join(run)
 
@@ -222,7 +224,7 @@ class Potential:
             for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
         }
 
-    def _join(self, run: "_InverseRun") -> Tensor:
+    def _join(self, run: InverseRun) -> Tensor:
         with torch.no_grad():
             run.run()
         return torch.cat([self._zeros()[:0], *(run.pieces[n].reshape(-1) for n in self._shapes)])
@@ -240,176 +242,3 @@ class Potential:
         run = self._density_run(pieces)
         assert isinstance(run, EnumeratedRun)
         return run
-
-    def _verify(self) -> None:
-        """Run again at the inspected point: anything that differs is noise or hidden state."""
-        run = _RepeatRun(self.inspection, self._split(self._zeros()))
-        masked = [n for n in self._shapes if self.sites[n].kept is not None]
-        with torch.set_grad_enabled(bool(masked)):
-            run.run()
-        for name, expected in self.inspection.log_probs.items():
-            if name not in run.terms or not _close(run.terms[name].item(), expected):
-                raise ModelError(
-                    f"Site {name!r} has a different log-probability in two runs at the same point, "
-                    "so the model draws noise outside any site or changes its own data. Put "
-                    "modules with dropout in eval mode, and draw noise with pyro.sample."
-                )
-        if masked:
-            self._find_idle(run, masked)
-        if self.discrete_sites:
-            self._verify_enumeration(run.pieces)
-
-    def _find_idle(self, run: "_RepeatRun", masked: list[str]) -> None:
-        """Find masked entries of latents that nothing reads, as `obs_mask` and padding make."""
-        total = torch.stack(list(run.terms.values())).sum()
-        for name in masked:
-            kept, piece = self.sites[name].kept, run.pieces[name]
-            assert kept is not None
-            gradient = torch.zeros_like(piece)
-            if total.requires_grad:
-                (gradient,) = torch.autograd.grad(
-                    total, run.values[name], retain_graph=True, materialize_grads=True
-                )
-            idle = ~kept & (gradient.reshape(*kept.shape, -1) == 0).all(-1)
-            # A site that is masked whole is the idiom for a flat prior.
-            if idle.any() and (kept.any() or name.endswith("_unobserved")):
-                padding = (1,) * (piece.dim() - idle.dim())
-                self._idle[name] = idle.reshape(idle.shape + padding).expand(piece.shape)
-
-    @torch.no_grad()
-    def _verify_enumeration(self, pieces: Mapping[str, Tensor]) -> None:
-        """Check that the enumerated tables hold what plain runs give for the same states."""
-        remedy = (
-            "Each discrete site takes all its values at once, along a new leftmost axis. Use it "
-            "only elementwise and inside its plate: index with Vindex(x)[..., z], choose with "
-            "torch.where rather than `if`, and give pyro.markov enough history."
-        )
-        run = EnumeratedRun(self.inspection, pieces)
-        run.validate = False
-        try:
-            run.run()
-        except ModelError:
-            raise
-        except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
-            raise ModelError(
-                f"The discrete sites {self.discrete_sites[:5]} cannot be summed out ({error}). "
-                f"{remedy}"
-            ) from error
-        joints = Elimination(run.variables, run.factors).joints.values()
-        self._bytes_per_draw += 24 * sum(f.table.numel() for f in (*joints, *run.factors))
-        tables = {factor.site: factor for factor in run.factors}
-        # Few states need more trials before a fault is sure to show, and their runs are cheap.
-        for _ in range(
-            max(1, 16 // len(self.discrete_sites) // (4 if self.noise_size > 16 else 1))
-        ):
-            states = {
-                name: torch.randint(variable.states, variable.batch_shape, device=self.device)
-                for name, variable in run.variables.items()
-            }
-            plain = DensityRun(self.inspection, pieces, states)
-            plain.validate = False
-            plain.run()
-            for name, expected in plain.terms.items():
-                site = self.sites.get(name)
-                if (
-                    site is not None
-                    and site.kind == "latent"
-                    and site.discrete
-                    and site.kept is not None
-                ):
-                    continue
-                found = (
-                    evaluate(tables[name], states).sum() if name in tables else run.terms.get(name)
-                )
-                if found is None or not _close(found.item(), expected.item()):
-                    raise ModelError(
-                        f"Site {name!r} is scored differently when discrete sites are summed out "
-                        f"than when they are sampled. {remedy}"
-                    )
-
-
-def _close(found: float, expected: float) -> bool:
-    both_nan = math.isnan(found) and math.isnan(expected)
-    return both_nan or math.isclose(found, expected, rel_tol=1e-10, abs_tol=1e-10)
-
-
-def _check_sites(inspection: Inspection) -> None:
-    for name, site in inspection.sites.items():
-        for plate in site.plates:
-            if plate.full_size is not None and plate.size != plate.full_size:
-                raise ModelError(
-                    f"Plate {plate.name!r} subsamples {plate.size} of {plate.full_size} rows, but "
-                    "MCMC needs all the data at each step. Remove the subsampling, or use "
-                    "inference.fit."
-                )
-        if site.kind != "latent" or site.enumerable or name in inspection.unconstrained_shapes:
-            continue
-        if site.discrete:
-            raise ModelError(
-                f"Discrete site {name!r} has no finite list of values, so it cannot be summed "
-                "out. If it is data, pass it as obs=; otherwise bound it with a Categorical."
-            )
-        raise ModelError(
-            f"The support of site {name!r} has no map from unconstrained space. Reparameterise "
-            "it with poutine.reparam, for example by ProjectedNormalReparam on a sphere."
-        )
-
-
-class _InverseRun(ValuesRun):
-    """Replaces `pieces` by the unconstrained form of `given` values, or of prior draws."""
-
-    validate = False
-    pieces: dict[str, Tensor]
-    given: Mapping[str, Any] = {}
-    from_prior = False
-
-    def discrete(self, msg: Message, site: Site) -> Tensor:
-        return msg["fn"].sample() if self.from_prior else site.value
-
-    def continuous(self, msg: Message, site: Site) -> Tensor:
-        fn, name = msg["fn"], site.name
-        transform = bijection(fn)
-        if name in self.given:
-            value = self._given_value(site)
-            piece = transform.inv(value)
-            if not (
-                piece.isfinite().all()
-                and torch.allclose(transform(piece), value, 1e-4, 1e-6)
-                and fn.support.check(value).all()
-            ):
-                raise ModelError(
-                    f"The value given for site {name!r} is not inside its support, {fn.support}. "
-                    "Give values on the natural scale, away from the boundary."
-                )
-            self.pieces[name] = piece
-        elif self.from_prior:
-            try:
-                piece = transform.inv(fn.sample(*msg["args"], **msg["kwargs"]))
-            except (NotImplementedError, RuntimeError):
-                piece = self.pieces[name]
-            self.pieces[name] = torch.where(piece.isfinite(), piece, self.pieces[name])
-        return transform(self.pieces[name])
-
-    def _given_value(self, site: Site) -> Tensor:
-        value = as_tensor(self.given[site.name], self.dtype, f"the value of {site.name!r}")
-        value = torch.as_tensor(value, dtype=self.dtype, device=site.value.device)
-        try:
-            return value.expand(site.shape)
-        except RuntimeError:
-            raise ModelError(
-                f"The value given for site {site.name!r} has shape {tuple(value.shape)}, but the "
-                f"site has shape {site.shape}."
-            ) from None
-
-
-class _RepeatRun(DensityRun):
-    """Scores the values that the inspection used, and notes their unconstrained `pieces`."""
-
-    validate = False
-    pieces: dict[str, Tensor]
-
-    def continuous(self, msg: Message, site: Site) -> Tensor:
-        self.pieces[site.name] = bijection(msg["fn"]).inv(site.value).detach()
-        value = site.value.clone().requires_grad_(torch.is_grad_enabled())
-        self.add(msg, msg["fn"].log_prob(value))
-        return value

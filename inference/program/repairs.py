@@ -27,6 +27,7 @@ from inference.program.sites import Message, is_plate, kind_of, scorable_value
 from inference.program.transforms import base_support
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_ATTRIBUTES = {"__get__", "__set__"}
 _METADATA = {"dim", "size", "numel", "__len__", "is_floating_point", "__hash__", "stride"}
 # A widened copy in place of a view would swallow later writes to it.
 _VIEWS = {"__getitem__", "view", "narrow", "select", "diagonal", "transpose", "detach"}
@@ -48,6 +49,18 @@ def _map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
+def _has_narrow(values: Any) -> bool:
+    for value in values:
+        if isinstance(value, Tensor):
+            value = value.dtype
+        if isinstance(value, torch.dtype):
+            if value in _NARROW:
+                return True
+        elif isinstance(value, list | tuple) and _has_narrow(value):
+            return True
+    return False
+
+
 def _builds_distribution() -> bool:
     """Whether the caller is `broadcast_all`, on behalf of a distribution's constructor."""
     frame = calling_frame()
@@ -63,13 +76,17 @@ class RepairMode(TorchFunctionMode):
 
     Afterwards `used` says whether any call needed repair, and `met_nan` whether data holding
     NaN entered arithmetic with a latent. With `fill_nan`, such entries are replaced by one.
+    Without `follow`, only dtypes are repaired, which needs no record of what depends on what.
     """
 
-    def __init__(self, dtype: torch.dtype, fill_nan: bool, find_nan: bool = False) -> None:
+    def __init__(
+        self, dtype: torch.dtype, fill_nan: bool, find_nan: bool = False, follow: bool = True
+    ) -> None:
         super().__init__()
         self.dtype, self.fill_nan, self.find_nan = dtype, fill_nan, find_nan
         self.dependence = Dependence()
-        self.used = self.met_nan = False
+        self.follow = follow
+        self.used = self.met_nan = self.stacked = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -78,7 +95,9 @@ class RepairMode(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _METADATA:
             return func(*args, **kwargs)
-        if name in ("__get__", "__set__"):
+        if not self.follow:
+            return func(*args) if name in _ATTRIBUTES else self._call(func, name, args, kwargs)
+        if name in _ATTRIBUTES:
             if func.__self__ is torch._C.TensorBase.data:
                 self.dependence.check_data_attribute(name, args, None)
             result = func(*args)
@@ -100,7 +119,7 @@ class RepairMode(TorchFunctionMode):
             # Copying one parameter is a way to detach it on purpose.
             linked = LATENT if isinstance(data, Tensor) else LATENT | PARAMETER
             if not is_noop and self.dependence.of_all([data]) & linked:
-                self.used = True
+                self.used = self.stacked = True
                 stacked = self._stack(data)
                 wanted = kwargs.get("dtype") or stacked.dtype
                 return stacked.to(self.dtype if wanted.is_floating_point else wanted)
@@ -208,19 +227,16 @@ class RepairMode(TorchFunctionMode):
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Replace narrow floats, as tensors or as requested dtypes, by float64."""
 
-        def is_narrow(value: Any) -> bool:
-            return isinstance(value, torch.dtype) and value in _NARROW
+        def widen(value: Any) -> Any:
+            return self.dtype if isinstance(value, torch.dtype) and value in _NARROW else value
 
-        inputs = (*args, *kwargs.values())
-        if any(map(is_narrow, inputs)):
-            self.used = True
-            args = tuple(self.dtype if is_narrow(arg) else arg for arg in args)
-            kwargs = {key: self.dtype if is_narrow(arg) else arg for key, arg in kwargs.items()}
-        if name not in _VIEWS and any(t.dtype in _NARROW for t in tensors_in(inputs)):
-            self.used = True
-            args = self._convert_inputs(self._match_floats, name, args)
-            kwargs = _map_tensors(self._match_floats, kwargs)
-        return args, kwargs
+        if name in _VIEWS or not (_has_narrow(args) or _has_narrow(kwargs.values())):
+            return args, kwargs
+        self.used = True
+        args = tuple(map(widen, args))
+        kwargs = {key: widen(value) for key, value in kwargs.items()}
+        args = self._convert_inputs(self._match_floats, name, args)
+        return args, _map_tensors(self._match_floats, kwargs)
 
     @staticmethod
     def _convert_inputs(convert: Any, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -237,10 +253,14 @@ class RepairMode(TorchFunctionMode):
 def observed_tensor(msg: Message, dtype: torch.dtype) -> Tensor:
     """A site's given value as a tensor, be it a number, a list or a captured array."""
     value = msg["value"]
-    if isinstance(value, Tensor):
-        return value
-    label = f"the value of site {msg['name']!r}"
-    return as_tensor(torch.as_tensor(as_tensor(value, dtype, label)), dtype, label)
+    if not isinstance(value, Tensor):
+        label = f"the value of site {msg['name']!r}"
+        return as_tensor(torch.as_tensor(as_tensor(value, dtype, label)), dtype, label)
+    if value.dtype in _NARROW and dtype == torch.float64:
+        # Unseen by the interceptor, which a model then need not pay for.
+        with torch._C.DisableTorchFunction():
+            return value.double()
+    return value
 
 
 @dataclass(frozen=True)
@@ -252,16 +272,22 @@ class Repairs:
         values: Observed values must be made floats, or replaced where masked.
         operations: Torch calls must be intercepted, which slows each by some microseconds.
         fill_nan: Covariates hold NaN in rows that are masked.
+        only_dtypes: No intercepted call needs to know what depends on a latent.
+        only_between_sites: Scoring a site makes no call that needs repair.
     """
 
     dtype: torch.dtype
     values: bool = False
     operations: bool = False
     fill_nan: bool = False
+    only_dtypes: bool = False
+    only_between_sites: bool = False
 
     def mode(self) -> RepairMode | None:
         """A fresh interceptor for one run, if one is needed."""
-        return RepairMode(self.dtype, self.fill_nan) if self.operations else None
+        if not self.operations:
+            return None
+        return RepairMode(self.dtype, self.fill_nan, follow=not self.only_dtypes)
 
     def __call__(self, model: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap `model` for use under any Pyro handlers; unchanged if it needs no repair."""

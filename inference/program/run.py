@@ -9,6 +9,7 @@ import pyro
 import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
+from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from inference.program.dependence import CONTINUOUS, DISCRETE, PARAMETER
 from inference.program.repairs import RepairMode, Repairs, observed_tensor
@@ -40,6 +41,7 @@ class Run(Messenger):
         self.program = program
         self.dtype = program.repairs.dtype
         self.mode: RepairMode | None = program.repairs.mode()
+        self.skips_mode = program.repairs.only_between_sites
         self.current: str | None = None
 
     def run(self) -> None:
@@ -69,6 +71,13 @@ class Run(Messenger):
     def _pyro_sample(self, msg: Message) -> None:
         if is_plate(msg):
             return
+        if self.skips_mode and self.mode is not None and _get_current_function_mode() is self.mode:
+            with _pop_mode_temporarily():
+                self._visit(msg)
+        else:
+            self._visit(msg)
+
+    def _visit(self, msg: Message) -> None:
         self.current = msg["name"]
         kind = kind_of(msg)
         if kind == "latent":

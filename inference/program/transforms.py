@@ -30,13 +30,13 @@ def base_support(fn: Any) -> Any:
         support = support.base_constraint
     # A mixture wraps its components' support, which is its own only if they all share it.
     if type(support).__name__ == "MixtureSameFamilyConstraint":
-        shared = base_support(fn_with_components(fn).component_distribution)
+        shared = base_support(_mixture(fn).component_distribution)
         if not any(isinstance(bound, Tensor) for bound in vars(shared).values()):
             return shared
     return support
 
 
-def fn_with_components(fn: Any) -> Any:
+def _mixture(fn: Any) -> Any:
     """The mixture beneath any wrappers."""
     while not hasattr(fn, "component_distribution"):
         fn = fn.base_dist

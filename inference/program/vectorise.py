@@ -48,9 +48,11 @@ def draw(fn: Any, shape: tuple[int, ...]) -> Tensor:
     return base.sample()
 
 
-def chunk_size(bytes_per_draw: int) -> int:
+def chunk_size(bytes_per_draw: int, sites: int = 0) -> int:
     """How many draws to work on at a time."""
-    return max(1, _CHUNK_BYTES // max(bytes_per_draw, 2**14))
+    # Each chunk costs one Python run, so a model with many sites is given more memory.
+    budget = min(_CHUNK_BYTES * (1 + sites // 100), 8 * _CHUNK_BYTES)
+    return max(1, budget // max(bytes_per_draw, 2**14))
 
 
 def map_draws(
@@ -58,6 +60,7 @@ def map_draws(
     arrays: Sequence[np.ndarray | Tensor],
     *,
     bytes_per_draw: int = 0,
+    sites: int = 0,
     count: int | None = None,
     random: bool = False,
     vectorise: bool = True,
@@ -69,6 +72,7 @@ def map_draws(
 
     Args:
         bytes_per_draw: Working memory of one call, which sets the size of a chunk.
+        sites: Number of sample statements in one call.
         count: Number of draws; needed only if `arrays` is empty.
         random: Whether the function draws from torch's generator; use `draw` for that.
         vectorise: False if the function has side effects that each draw must repeat.
@@ -97,7 +101,7 @@ def map_draws(
 
     batched = torch.func.vmap(one_draw, randomness="different" if random else "error")
     with torch.no_grad():
-        step, done = chunk_size(bytes_per_draw), 0
+        step, done = chunk_size(bytes_per_draw, sites), 0
         while vectorise and step > 1 and count - done > 1:
             rows = slice(done, min(done + step, count))
             try:

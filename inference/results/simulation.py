@@ -29,6 +29,7 @@ class _ForwardRun(Run):
     ) -> None:
         super().__init__(inspection.program)
         self.inspection, self.given, self.redrawn, self.score = inspection, given, redrawn, score
+        self.skips_mode = False  # The inspection may not have drawn or scored these sites.
         self.values: dict[str, Tensor] = {}
         self.drawn: dict[str, Tensor] = {}
         self.log_probs: dict[str, Tensor] = {}
@@ -166,6 +167,7 @@ def simulate(
         list(latents.values()),
         count=math.prod(shape),
         bytes_per_draw=inspection.bytes_per_run + 4 * needed // math.prod(shape),
+        sites=len(sites),
         random=bool(to_draw),
         vectorise=repeatable,
     )

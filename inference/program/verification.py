@@ -1,0 +1,149 @@
+"""Checks that only MCMC needs, made once when a potential is built."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from inference.program.density import DensityRun, EnumeratedRun
+from inference.program.elimination import Elimination, evaluate
+from inference.program.errors import ModelError
+from inference.program.inspection import Inspection
+from inference.program.sites import Message, Site
+from inference.program.transforms import bijection
+
+
+def verify(inspection: Inspection) -> tuple[dict[str, Tensor], int]:
+    """Run again at the inspected point: anything that differs is noise or hidden state.
+
+    Returns:
+        The idle entries of masked latents, and the bytes of the enumerated tables.
+    """
+    run = _RepeatRun(inspection, {})
+    masked = [n for n in inspection.unconstrained_shapes if inspection.sites[n].kept is not None]
+    with torch.set_grad_enabled(bool(masked)):
+        run.run()
+    for name, expected in inspection.log_probs.items():
+        if name not in run.terms or not _close(run.terms[name].item(), expected):
+            raise ModelError(
+                f"Site {name!r} has a different log-probability in two runs at the same point, "
+                "so the model draws noise outside any site or changes its own data. Put "
+                "modules with dropout in eval mode, and draw noise with pyro.sample."
+            )
+    idle = _find_idle(run, masked) if masked else {}
+    discrete = [name for name in inspection.names("latent") if inspection.sites[name].discrete]
+    return idle, _verify_enumeration(inspection, run.pieces, discrete) if discrete else 0
+
+
+def _find_idle(run: "_RepeatRun", masked: list[str]) -> dict[str, Tensor]:
+    """Find masked entries of latents that nothing reads, as `obs_mask` and padding make."""
+    total = torch.stack(list(run.terms.values())).sum()
+    found = {}
+    for name in masked:
+        kept, piece = run.sites[name].kept, run.pieces[name]
+        assert kept is not None
+        gradient = torch.zeros_like(piece)
+        if total.requires_grad:
+            (gradient,) = torch.autograd.grad(
+                total, run.values[name], retain_graph=True, materialize_grads=True
+            )
+        idle = ~kept & (gradient.reshape(*kept.shape, -1) == 0).all(-1)
+        # A site that is masked whole is the idiom for a flat prior.
+        if idle.any() and (kept.any() or name.endswith("_unobserved")):
+            padding = (1,) * (piece.dim() - idle.dim())
+            found[name] = idle.reshape(idle.shape + padding).expand(piece.shape)
+    return found
+
+
+@torch.no_grad()
+def _verify_enumeration(
+    inspection: Inspection, pieces: Mapping[str, Tensor], discrete: list[str]
+) -> int:
+    """Check that the enumerated tables hold what plain runs give for the same states."""
+    remedy = (
+        "Each discrete site takes all its values at once, along a new leftmost axis. Use it "
+        "only elementwise and inside its plate: index with Vindex(x)[..., z], choose with "
+        "torch.where rather than `if`, and give pyro.markov enough history."
+    )
+    run = EnumeratedRun(inspection, pieces)
+    run.validate = False
+    try:
+        run.run()
+    except ModelError:
+        raise
+    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
+        raise ModelError(
+            f"The discrete sites {discrete[:5]} cannot be summed out ({error}). {remedy}"
+        ) from error
+    joints = Elimination(run.variables, run.factors).joints.values()
+    tables = {factor.site: factor for factor in run.factors}
+    # Few states need more trials before a fault is sure to show, and their runs are cheap.
+    elements = sum(math.prod(variable.batch_shape) for variable in run.variables.values())
+    for _ in range(max(2, 32 // elements)):
+        states = {
+            name: torch.randint(
+                variable.states, variable.batch_shape, device=inspection.sites[name].value.device
+            )
+            for name, variable in run.variables.items()
+        }
+        plain = DensityRun(inspection, pieces, states)
+        plain.validate = False
+        plain.run()
+        for name, expected in plain.terms.items():
+            site = inspection.sites.get(name)
+            if (
+                site is not None
+                and site.kind == "latent"
+                and site.discrete
+                and site.kept is not None
+            ):
+                continue
+            found = evaluate(tables[name], states).sum() if name in tables else run.terms.get(name)
+            if found is None or not _close(found.item(), expected.item()):
+                raise ModelError(
+                    f"Site {name!r} is scored differently when discrete sites are summed out "
+                    f"than when they are sampled. {remedy}"
+                )
+    return 16 * sum(factor.table.numel() for factor in (*joints, *run.factors))
+
+
+def _close(found: float, expected: float) -> bool:
+    both_nan = math.isnan(found) and math.isnan(expected)
+    return both_nan or math.isclose(found, expected, rel_tol=1e-10, abs_tol=1e-10)
+
+
+def check_sites(inspection: Inspection) -> None:
+    """Refuse subsampling, and latents that can be neither unconstrained nor summed out."""
+    for name, site in inspection.sites.items():
+        for plate in site.plates:
+            if plate.full_size is not None and plate.size != plate.full_size:
+                raise ModelError(
+                    f"Plate {plate.name!r} subsamples {plate.size} of {plate.full_size} rows, but "
+                    "MCMC needs all the data at each step. Remove the subsampling, or use "
+                    "inference.fit."
+                )
+        if site.kind != "latent" or site.enumerable or name in inspection.unconstrained_shapes:
+            continue
+        if site.discrete:
+            raise ModelError(
+                f"Discrete site {name!r} has no finite list of values, so it cannot be summed "
+                "out. If it is data, pass it as obs=; otherwise bound it with a Categorical."
+            )
+        raise ModelError(
+            f"The support of site {name!r} has no map from unconstrained space. Reparameterise "
+            "it with poutine.reparam, for example by ProjectedNormalReparam on a sphere."
+        )
+
+
+class _RepeatRun(DensityRun):
+    """Scores the values that the inspection used, and notes their unconstrained `pieces`."""
+
+    validate = False
+    pieces: dict[str, Tensor]
+
+    def continuous(self, msg: Message, site: Site) -> Tensor:
+        self.pieces[site.name] = bijection(msg["fn"]).inv(site.value).detach()
+        value = site.value.clone().requires_grad_(torch.is_grad_enabled())
+        self.add(msg, msg["fn"].log_prob(value))
+        return value
