@@ -47,15 +47,16 @@ class Adam:
             if parameter in taken:
                 continue
             rate, memory = self.lr or DISTRIBUTION_RATE, DISTRIBUTION_MEMORY
-            roams = self.lr is None
+            adapts, period = self.lr is None, REVIEW_EVERY
             if parameter in self.weights:
-                rate, memory, roams = self.lr or NETWORK_RATE, NETWORK_MEMORY, False
+                rate, memory, adapts = self.lr or NETWORK_RATE, NETWORK_MEMORY, False
             elif parameter in self.row_tables:
                 # One visit moves an entry by about sqrt(steps_per_epoch) times the rate.
                 rate *= min(1, math.sqrt(25 / self.steps_per_epoch))
-                memory, roams = memory * self.steps_per_epoch, False
-            key = rate, memory, roams, parameter.dtype, parameter.device
-            self._groups.setdefault(key, _Group(rate, memory, roams, roams)).add(parameter)
+                memory, period = memory * self.steps_per_epoch, period * self.steps_per_epoch
+            key = rate, memory, adapts, parameter.dtype, parameter.device
+            group = _Group(rate, memory, roams=adapts, forgets=adapts, period=period)
+            self._groups.setdefault(key, group).add(parameter)
 
     def step(self, parameters: list[Tensor], rate_factor: float) -> None:
         for group in self._groups.values():
@@ -70,25 +71,26 @@ class _State:
         self.mean, self.square = torch.zeros_like(value), torch.zeros_like(value)
         self.count = torch.zeros((), dtype=torch.float32, device=value.device)
         self.stride: Tensor | None = None  # a multiple of the rate for each entry; None for ones
-        self._start, self._old_square = value.detach().clone(), torch.zeros_like(self.count)
+        self.start, self._old_square = value.detach().clone(), torch.zeros_like(self.count)
 
-    def adapt_stride(self, rate: float) -> None:
+    def adapt_stride(self, reach: float) -> None:
         """Lengthen the steps of entries that travel, and shorten those of entries that bounce.
 
         As in Rprop (Riedmiller and Braun 1993), this frees the fit from the units of the data.
+        ``reach`` is how far steps of stride one could have gone since the last review.
         """
         stride = torch.ones_like(self.value) if self.stride is None else self.stride
-        speed = (self.value - self._start).abs() / (stride * rate * REVIEW_EVERY)
+        speed = (self.value - self.start).abs() / (stride * reach)
         # Pure noise moves an entry at a speed near 0.2, which brings its stride back to one.
         longer = speed > torch.where(stride < 1, 0.2, 0.6)
+        longer |= (speed == 0) & (stride < 1)  # the steps were lost to rounding
         shorter = speed < torch.where(stride > 1, 0.2, 0.04)
         stride = torch.where(longer, stride * 2, torch.where(shorter, stride / 2, stride))
         self.stride = stride.clamp(min=MIN_STRIDE) if (stride != 1).any() else None
-        self._start = self.value.clone()
+        self.start = self.value.clone()
 
-    def forget(self, decay: float) -> None:
+    def forget(self, kept: float) -> None:
         """Drop the memory of gradients far larger than those since the last review."""
-        kept = decay**REVIEW_EVERY
         recent = (self.square - kept * self._old_square) / (1 - kept)
         self.square.copy_((10 * recent).clamp(self.square / 1000, self.square))
         self._old_square = self.square.clone()
@@ -101,6 +103,7 @@ class _Group:
     roams: bool
     forgets: bool
     states: list[_State] = field(default_factory=list)
+    period: int = REVIEW_EVERY
     steps: int = 0
     stretch: float = 1.0
 
@@ -137,12 +140,12 @@ class _Group:
         for state, start in starts:
             state.value.copy_(start.lerp(state.value, state.stride))  # type: ignore[arg-type]
         self.steps += 1
-        if self.steps % REVIEW_EVERY == 0:
+        if self.steps % self.period == 0:
             for state in states:
                 if self.roams:
-                    state.adapt_stride(rate)
+                    state.adapt_stride(rate * math.sqrt(REVIEW_EVERY * self.period))
                 if self.forgets and rate_factor == 1:
-                    state.forget(decay)
+                    state.forget(decay**self.period)
 
 
 class _Whitened:
@@ -179,6 +182,9 @@ class _Whitened:
         moved = self.loc + move
         self.rounded_off = move - (moved - self.loc)
         self.loc.copy_(moved)
+        if self.groups[0].steps % REVIEW_EVERY == 0:  # a large total would round later steps off
+            self.shift.zero_()
+            self.groups[0].states[0].start.zero_()
         change = self.change * self.damping
         log_diagonal = self.factor.diagonal() + change.diagonal()
         self.factor.copy_((cholesky @ to_cholesky(change)).tril(-1) + log_diagonal.diag())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from inference.program import ModelError, Repairs
-from inference.variational.batches import CHECKED_ROWS, Data, Slices
+from inference.variational.batches import CHECKED_ROWS, Loaded, Slices
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch, with_rows
 from inference.variational.sites import (
@@ -23,7 +23,7 @@ from inference.variational.sites import (
 )
 
 
-def check_all_rows(pair: Pair, data: Data) -> Repairs:
+def check_all_rows(pair: Pair, data: Slices | Loaded) -> Repairs:
     """Inspect the model on every row, and return the repairs that any of them needs."""
     repairs = Repairs(pair.dtype)
     for number, chunk in enumerate(data.chunks(), 1):
@@ -91,7 +91,7 @@ def _check_average(pair: Pair, slices: Slices, count: int) -> None:
         for name, term in terms.items()
         if name in again and _close(term, again[name]) and term.isfinite().all()
     }
-    shared = dict.fromkeys(terms, 0.0)
+    shared = {name: term.new_zeros(()) for name, term in terms.items()}
     for rows in torch.randperm(count).tensor_split([(2 * count + 2) // 5 or 1]):
         run = _rerun(pair, slices.take(rows), whole, rows)
         share = len(rows) / count

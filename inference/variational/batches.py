@@ -4,6 +4,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -148,7 +149,7 @@ def length(value: Any) -> int | None:
     """The number of rows of an array-like argument."""
     if isinstance(value, list):
         return len(value)
-    shape = getattr(value, "shape", ())
+    shape: Any = getattr(value, "shape", [])
     return shape[0] if len(shape) else None
 
 
@@ -259,7 +260,7 @@ def resolve_keys(batched: Any, whole: Batch, model: Callable) -> list[Key]:
     function = unwrap(model)
     positional_names = inspect.signature(getattr(function, "forward", function)).parameters
     positions = dict(zip(positional_names, range(len(whole.args)), strict=False))
-    known: dict[Key, Key] = {**{key: key for key in arguments_of(whole)}, **positions}
+    known: dict = {**{key: key for key in arguments_of(whole)}, **positions}
     wanted = [batched] if isinstance(batched, int | str) else list(batched)
     if unknown := [key for key in wanted if key not in known]:
         raise ValueError(
@@ -287,10 +288,18 @@ def _batch_length(batch: Batch) -> int:
     return sizes[0]
 
 
+@contextmanager
+def _quiet_about_csr() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        yield
+
+
 def _sliceable(value: Any) -> Any:
     """Sparse matrices go to SciPy's CSR, the one format whose rows are cheap to select."""
     if isinstance(value, Tensor) and value.layout is not torch.strided:
-        csr = value.detach().cpu().to_sparse_csr()
+        with _quiet_about_csr():
+            csr = value.detach().cpu().to_sparse_csr()
         parts = csr.values(), csr.col_indices(), csr.crow_indices()
         return scipy.sparse.csr_array(tuple(part.numpy() for part in parts), shape=csr.shape)
     return value.tocsr() if scipy.sparse.issparse(value) else value
@@ -304,8 +313,7 @@ def _take(source: Any, rows: Tensor, like: Any) -> Any:
     taken = getattr(source, "iloc", source)[rows.numpy()]
     if not isinstance(like, Tensor):
         return taken
-    parts = map(torch.from_numpy, (taken.indptr, taken.indices, taken.data))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        csr = torch.sparse_csr_tensor(*parts, taken.shape, check_invariants=False)  # type: ignore[call-overload]
+    offsets, columns, values = map(torch.from_numpy, (taken.indptr, taken.indices, taken.data))
+    with _quiet_about_csr():
+        csr = torch.sparse_csr_tensor(offsets, columns, values, taken.shape, check_invariants=False)
     return csr.to_sparse(layout=like.layout).to(like.device)

@@ -97,7 +97,9 @@ class _Drawer:
         if self.frame is None:
             sites = self._run({})
             return {name: _value(sites, name) for name in self.names}
-        plate, shared, values = self.frame.name, {}, {}
+        plate = self.frame.name
+        shared: dict[str, Tensor] = {}
+        values: dict[str, Tensor] = {}
         for rows in cover(torch.arange(self.frame.full_size), self.frame.size):
             sites = self._run({**shared, plate: rows})
             shared = {

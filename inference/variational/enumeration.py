@@ -1,6 +1,7 @@
 """Exact sums over discrete latents, through Pyro's tensor variable elimination."""
 
 from collections.abc import Callable
+from typing import Any
 
 import pyro
 import torch
@@ -49,7 +50,7 @@ class Enumeration:
 
     @staticmethod
     def _marking(model: Callable, names: set[str]) -> Callable:
-        def configure(site: dict) -> dict:
+        def configure(site: Any) -> Any:
             if site["type"] != "sample":
                 return {}
             if site["name"] in names:

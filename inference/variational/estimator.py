@@ -135,10 +135,11 @@ class Estimator:
         level = reward.mean() if subsampled else reward
         name = score.site["name"]
         baseline = self._baselines.get(name)
-        known = baseline is not None and baseline.shape == level.shape
+        if baseline is not None and baseline.shape == level.shape:
+            reward, level = reward - baseline, level.lerp(baseline, BASELINE_DECAY)
         if level.isfinite().all():
-            self._baselines[name] = torch.lerp(level, baseline, BASELINE_DECAY) if known else level
-        return reward - baseline if known else reward
+            self._baselines[name] = level
+        return reward
 
 
 def _same(first: object, second: object) -> bool:

@@ -16,7 +16,7 @@ from inference.variational.rows import Batch
 def pyro_loss(objective: Any, pair: Pair, batch: Batch) -> Callable[[Batch], Tensor]:
     """Use ``loss_and_grads``, the one method that all of them have; it leaves the gradients."""
     name = type(objective).__name__
-    if not isinstance(objective, ELBO):
+    if not issubclass(type(objective), ELBO):
         raise TypeError(
             "objective must be an inference.ELBO or an instance of one of Pyro's, such as "
             f"Trace_ELBO(); got {objective!r}."

@@ -107,7 +107,7 @@ class Parameters(Messenger):
         for key, tensor in self.module_state(lazy=True).items():
             if key in self.unbound_state:
                 if nn.parameter.is_lazy(tensor):
-                    tensor.materialize(self.unbound_state[key].shape)  # type: ignore[attr-defined]
+                    tensor.materialize(self.unbound_state[key].shape)
                 _overwrite(key, tensor, self.unbound_state.pop(key))
 
     def _pyro_param(self, msg: Any) -> None:

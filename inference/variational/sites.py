@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Independent
 
 from inference.program import ModelError
-from inference.program.sites import is_plate, value_shape
+from inference.program.sites import is_plate
 from inference.program.sites import unwrap as unwrap_distribution
 from inference.program.transforms import bijection, unconstrained_shape
 
@@ -77,7 +77,7 @@ def feasible_value(site: Site) -> Tensor:
     transform = bijection(site["fn"])
     fields = vars(unwrap_distribution(site["fn"])).values()
     device = next((field.device for field in fields if isinstance(field, Tensor)), None)
-    shape = unconstrained_shape(transform, value_shape(site))
+    shape = unconstrained_shape(transform, site["fn"].batch_shape + site["fn"].event_shape)
     return transform(torch.zeros(shape, device=device)).detach()
 
 

@@ -116,8 +116,8 @@ class Training:
             raise ModelError("The loss depends on no parameter of the model or guide.")
         value = loss.item()
         with torch.no_grad():
-            gradients = [tensor.grad for tensor in moved]
-            norms = torch._foreach_norm([g._values() if g.is_sparse else g for g in gradients])  # type: ignore[union-attr]
+            gradients = [tensor.grad for tensor in moved if tensor.grad is not None]
+            norms = torch._foreach_norm([g._values() if g.is_sparse else g for g in gradients])
             finite = math.isfinite(value) and math.isfinite(torch.stack(norms).sum())
             if finite:
                 torch._foreach_copy_(self._last_finite, self._parameters)
