@@ -76,7 +76,7 @@ def check_split(pair: Pair, slices: Slices, batch: Batch) -> None:
     count = min(slices.available, max(slices.size, CHECKED_ROWS))
     _check_parameter_rows(pair, batch)
     if not slices.fixed_size and count > 1:
-        _check_average(pair, slices, count)
+        _check_average(pair, slices.head(count), count)
 
 
 @torch.no_grad()

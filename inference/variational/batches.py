@@ -83,6 +83,16 @@ class Slices:
     def slices(self) -> "Slices":
         return self
 
+    def head(self, count: int) -> "Slices":
+        """The first rows, transformed once, so that a random transform leaves parts comparable."""
+        batch, given = self.take(torch.arange(count)), arguments_of(self.whole)
+        arguments = arguments_of(batch)
+        keys = [
+            key for key in _keys_of_length(batch, count) if arguments[key] is not given.get(key)
+        ]
+        whole = batch._replace(size=count if self.whole.size else 0)
+        return Slices(whole, keys if self.keys else [], self.split, count, lambda batch: batch)
+
 
 class Loaded:
     """Batches from an iterable that can be run through more than once."""

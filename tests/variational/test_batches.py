@@ -174,6 +174,20 @@ def test_sparse_rows_give_the_dense_result(sparse):
     np.testing.assert_allclose(*runs, rtol=1e-6)
 
 
+def test_a_random_batch_fn_is_applied_afresh_at_each_step():
+    def pixels(x):
+        with pyro.plate("data", len(x)):
+            pyro.sample("x", dist.Bernoulli(logits=pyro.param("logit", torch.zeros(()))), obs=x)
+
+    grey = torch.full((N,), 0.8)
+    with pytest.raises(ModelError, match="binarise"):
+        fit(pixels, None, grey, steps=1)
+    for source in ({"loader": list(grey.split(100))}, {"batch_size": 100}):
+        args = () if "loader" in source else (grey,)
+        result = fit(pixels, None, *args, batch_fn=torch.bernoulli, steps=300, **source)
+        assert result.params["logit"].sigmoid().item() == pytest.approx(0.8, abs=0.015)
+
+
 def lagged(y):
     rho = pyro.sample("rho", dist.Normal(0.0, 1.0))
     with pyro.plate("data", len(y)):
