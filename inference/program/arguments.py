@@ -84,7 +84,7 @@ def _from_numpy(array: np.ndarray) -> Any:
     if array.dtype.kind not in "biufc":
         return array
     if isinstance(array, np.ma.MaskedArray):
-        array = array.astype(float).filled(np.nan) if np.ma.is_masked(array) else array.data
+        array = np.ma.filled(array.astype(float), np.nan) if np.ma.is_masked(array) else array.data
     if array.dtype == np.longdouble:
         array = array.astype(float)
     if not array.dtype.isnative or any(s < 0 or s % array.itemsize for s in array.strides):

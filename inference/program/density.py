@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+import pyro.distributions as dist
 import torch
 from pyro.distributions.util import is_identically_one
 from pyro.poutine.enum_messenger import EnumMessenger
@@ -15,7 +16,7 @@ from inference.program.inspection import Inspection
 from inference.program.run import Run
 from inference.program.scopes import PYRO_LOCK
 from inference.program.sites import Message, Site, is_plate, value_shape, weigh
-from inference.program.transforms import bijection
+from inference.program.transforms import base_support, bijection
 
 _MOST_AXES = 25
 _FIXED_SITES = (
@@ -239,6 +240,25 @@ class EnumeratedRun(DensityRun):
             msg = {**msg, "mask": None}
         self.add(msg, log_prob)
         return value
+
+    def log_prob(self, msg: Message) -> Tensor:
+        """Data that some states cannot produce rules out those states, not the whole point."""
+        fn, value = msg["fn"], msg["value"]
+        if len(fn.batch_shape) <= self.batch_dims:
+            return super().log_prob(msg)
+        if type(fn) is dist.Poisson:
+            # A rate switched off by a discrete latent would give a gradient of 0 / 0.
+            off = fn.rate == 0
+            log_prob = super().log_prob({**msg, "fn": dist.Poisson(torch.where(off, 1.0, fn.rate))})
+            return torch.where(off, torch.where(value > 0, -math.inf, 0.0), log_prob)
+        bounds = getattr(base_support(fn), "__dict__", {}).values()
+        if not any(isinstance(bound, Tensor) for bound in bounds):
+            return super().log_prob(msg)
+        valid = fn.support.check(value)
+        mask = valid if msg["mask"] is None else valid & msg["mask"]
+        log_prob = super().log_prob({**msg, "mask": mask})
+        kept = torch.as_tensor(getattr(fn, "_mask", True), device=valid.device)
+        return torch.where(valid | ~kept, log_prob, -math.inf)
 
     def observed(self, msg: Message) -> None:
         log_prob = self.log_likelihoods[msg["name"]] = self.log_prob(msg)

@@ -19,6 +19,8 @@ from inference.program.errors import ModelError
 _LARGEST_TABLE = 2**28
 # Stands in for log 0 where log factors are subtracted from each other.
 _LOG_ZERO = -1e5
+# logsumexp of nothing but minus infinities, as for an unreachable state, has a NaN gradient.
+_FLOOR = -1e100
 
 
 class Variable(NamedTuple):
@@ -57,9 +59,10 @@ class Elimination:
             buckets[min(factor.variables, key=self.rank.__getitem__)].append(factor)
         for name in self.order:
             joint = self.joints[name] = self._join(variables[name], buckets.pop(name))
-            summed = torch.logsumexp(joint.table, 0)
+            summed = torch.logsumexp(joint.table.clamp(min=_FLOOR), 0)
             if len(joint.variables) == 1:
-                self.terms.append(summed.sum())
+                total = summed.sum()
+                self.terms.append(torch.where(total < _FLOOR / 2, -math.inf, total))
             else:
                 buckets[joint.variables[1]].append(Factor(name, joint.variables[1:], summed))
 

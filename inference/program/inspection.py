@@ -20,7 +20,7 @@ from inference.program.checks import (
     check_observed_values,
     check_weight_shapes,
 )
-from inference.program.dependence import DISCRETE, LATENT, NEGATIVE_DATA, PARAMETER
+from inference.program.dependence import CONTINUOUS, DISCRETE, LATENT, NEGATIVE_DATA, PARAMETER
 from inference.program.errors import ModelError, at_index, check_names, first_index, is_rejection
 from inference.program.repairs import RepairMode, Repairs
 from inference.program.run import Program, Run, is_owned_by_module
@@ -311,6 +311,8 @@ class _Probe(Run):
         value = self._choose(msg, shape).detach().clone()
         if value.is_floating_point():
             value = value.to(self.dtype)
+        # Marked before it is scored, since a transform may cache what it computes from the value.
+        self.mode.dependence.mark(value, DISCRETE if self.is_discrete(msg) else CONTINUOUS)
         self._record(msg, "latent", value, fn.log_prob(value))
         return value
 

@@ -133,6 +133,8 @@ class RepairMode(TorchFunctionMode):
             args, kwargs = self._widen(name, args, kwargs)
         try:
             result = func(*args, **kwargs)
+        except torch.linalg.LinAlgError:
+            raise
         except RuntimeError:
             # Products, factorisations and a few others insist on one floating dtype.
             for convert in (self._match_floats, self._to_float):

@@ -1,5 +1,6 @@
 """Apply a function of one draw to many draws."""
 
+import copy
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pyro.distributions.hmm import HiddenMarkovModel
 from torch import Tensor
 from torch.distributions import Beta, Dirichlet
 from torch.overrides import TorchFunctionMode
@@ -37,6 +39,11 @@ class _BatchedNoise(TorchFunctionMode):
 def draw(fn: Any, shape: tuple[int, ...]) -> Tensor:
     """Independent draws from `fn` that fill `shape`, in a way that vmap can batch."""
     base = unwrap(fn)
+    if isinstance(base, HiddenMarkovModel) and base.duration is None:
+        # It scores series of any length, but must be told how long a one to draw.
+        base = copy.copy(base)
+        base._event_shape = torch.Size(shape[len(shape) - len(base.event_shape) :])
+        base._duration = base._event_shape[0]
     if base.batch_shape + base.event_shape != shape:
         base = base.expand(torch.Size(shape[: len(shape) - len(base.event_shape)]))
     # Their own samplers go through an autograd.Function that has no batching rule.

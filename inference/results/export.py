@@ -48,7 +48,7 @@ def to_arviz(
     observed = [name for name, site in sites.items() if site.kind == "observed"]
     if observed:
         attributes["observed_sites"] = "\n".join(observed)
-    datasets = {}
+    datasets: dict[str, Any] = {}
     numbered = {f"param_{i}": value for i, value in enumerate((params or {}).values())}
     for group, arrays in {**groups, _PARAMS: numbered}.items():
         if not arrays and not (group == "posterior" and params):
@@ -71,7 +71,7 @@ def to_arviz(
                     dim = f"{name}_dim_{axis}"
                 axes.append(dim)
             variables[name] = axes, array
-        dataset = xarray.Dataset(variables, attrs=attributes if leading else {})
+        dataset: Any = xarray.Dataset(variables, attrs=attributes if leading else {})
         if not arrays:
             # A model may have parameters and no latents; its posterior is then a single point.
             dataset = dataset.assign_coords(chain=[0], draw=[0])

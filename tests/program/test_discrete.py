@@ -176,3 +176,34 @@ def unscoped(y):
 def test_models_that_cannot_be_summed_out_are_refused(model):
     with pytest.raises(ModelError, match="iscrete site"):
         Potential(model, (Y,))
+
+
+def test_states_that_cannot_produce_the_data_are_ruled_out():
+    def thinned():
+        p = pyro.sample("p", dist.Uniform(0.0, 1.0))
+        pyro.sample("y", dist.Binomial(pyro.sample("n", dist.Binomial(8, p)), 0.5), obs=3)
+
+    def inflated():
+        rate = pyro.sample("rate", dist.Exponential(1.0))
+        with pyro.plate("n", 2):
+            z = pyro.sample("z", dist.Bernoulli(0.5))
+            pyro.sample("y", dist.Poisson(z * rate), obs=[0, 2])
+
+    def unreachable():
+        mu, state = pyro.sample("mu", dist.Normal(0.0, 1.0)), 0
+        for t in pyro.markov(range(3)):
+            logits = torch.eye(2).log() + torch.stack([mu, -mu])
+            state = pyro.sample(f"z{t}", dist.Categorical(logits=logits[state]))
+
+    zero = torch.zeros(1, dtype=torch.float64)
+    expected = {
+        thinned: np.log(0.25) + stats.binom.logpmf(3, 8, 0.25),
+        inflated: -1 + np.log(0.5 + 0.5 / np.e) + np.log(0.5 * stats.poisson.pmf(2, 1)),
+        unreachable: stats.norm.logpdf(0),
+    }
+    for model, log_density in expected.items():
+        potential = Potential(model)
+        value, gradient = potential.value_and_gradient(zero)
+        slope = (potential.log_density(zero + 1e-6) - potential.log_density(zero - 1e-6)) / 2e-6
+        assert value.item() == pytest.approx(log_density)
+        assert gradient.item() == pytest.approx(slope.item(), abs=1e-6)

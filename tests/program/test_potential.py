@@ -6,7 +6,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
-from pyro.infer.reparam import LocScaleReparam, TransformReparam
+from pyro.infer.reparam import HaarReparam, LocScaleReparam, TransformReparam
 from pyro.nn import PyroModule, PyroParam, PyroSample
 from scipy import stats
 from torch.distributions import constraints
@@ -227,3 +227,12 @@ def test_log_joint_function():
         log_joint(y)
     with pytest.raises(ModelError, match=r"observes 1\.5"):
         log_joint(np.array([1, 1.5]), rate=2.0)
+
+
+def test_site_rebuilt_from_a_cached_transform_is_not_data():
+    def model():
+        pyro.sample("x", dist.Normal(0.0, 1.0).expand([4]).to_event(1))
+
+    potential = Potential(poutine.reparam(model, {"x": HaarReparam()}))
+    assert potential.observed_data == {}
+    assert potential.site_values(vector(1, 2, 2, 4))["x"].norm().item() == pytest.approx(5)

@@ -243,3 +243,13 @@ def test_axes_are_named_and_labels_checked(post):
         to_arviz({"posterior": DRAWS}, sites, coords={"group": list("ab")})
     clash = to_arviz({"posterior": DRAWS}, sites, dims={"effect": ["slope"]})
     assert set(clash.posterior.data_vars) == {"slope", "effect"}
+
+
+def test_hidden_markov_distribution_is_redrawn_at_the_length_of_its_data():
+    def walk(y):
+        step, one = dist.Normal(torch.zeros(1), 1.0).to_event(1), torch.eye(1)
+        pyro.sample("y", dist.GaussianHMM(step, one, step, one, step), obs=y)
+
+    y = prior_predictive(walk, np.zeros((4, 1)), draws=200, seed=0).prior_predictive["y"]
+    assert y.shape == (1, 200, 4, 1)
+    assert_standard_normal(y[0, :, -1] / np.sqrt(1 + 4 + 1))
