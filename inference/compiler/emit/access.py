@@ -61,7 +61,8 @@ class Position:
             stride *= -(-size // block) * block if axis == looped[-1] else size
         return self.code.pointer(pointer, offset * block, kind), by_lane
 
-    def constant(self, node: Node, point: Coordinates) -> Value:
+    def constant(self, node: Node, point: Coordinates, afresh: bool = False) -> Value:
+        """Data at `point`; `afresh` stops LLVM from keeping an earlier load's copy instead."""
         if all(isinstance(at, int) for at in point):
             return self.code.constant(float(node.attr[point]), self.width)
         pointer, by_lane = self._data(node, node.attr, point)
@@ -69,7 +70,9 @@ class Position:
             # Bursts of loads between stretches of arithmetic defeat the hardware's prefetcher.
             for line in range(0, self.width, 8):
                 self.code.prefetch(self.code.pointer(pointer, _PREFETCH_DISTANCE + line))
-        return self.load(Address(pointer, int(by_lane)))
+        if by_lane:
+            return self.code.load(pointer, self.width, flags="volatile" if afresh else "")
+        return self.code.load(pointer).splat(self.width)
 
     def address(self, node: Node, index: Index, point: Coordinates) -> Address:
         """Where in `node`'s buffer `index` sends `point`."""

@@ -210,10 +210,10 @@ class Function:
             return self.name(f"getelementptr {kind}, ptr {base}, i64 {offset}") if offset else base
         return self.name(f"getelementptr {kind}, ptr {base}, {offset}")
 
-    def load(self, pointer: str, width: int = 1, kind: str = REAL) -> Value:
+    def load(self, pointer: str, width: int = 1, kind: str = REAL, flags: str = "") -> Value:
         alignment = 8 if kind in _MANGLED else 4
         return self.value(
-            f"load {type_of(kind, width)}, ptr {pointer}, align {alignment}", kind, width
+            f"load {flags} {type_of(kind, width)}, ptr {pointer}, align {alignment}", kind, width
         )
 
     def store(self, value: Value, pointer: str) -> None:

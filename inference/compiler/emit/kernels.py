@@ -21,6 +21,7 @@ _Combine = Callable[[Value, Value], Value]
 
 # A running product is moved into the sum of logarithms before it leaves this range.
 _PRODUCT_RANGE = 1e-290, 1e290
+_LONGEST_PAIRED_BODY = 80
 
 
 def _combiner(node: Node) -> tuple[_Combine, float]:
@@ -88,8 +89,14 @@ class Kernels:
     def emit(self, code: Function, tasks: list[Task]) -> None:
         assert tasks[0].nest is not None
         *outer, length = tasks[0].nest.loops or (1,)
-        # Two registers at a time hide latency, but double the code.
-        block = min(length, self._lanes * (2 if length >= 12 * self._lanes else 1))
+        # Two registers at a time hide latency, but a long body would run out of them.
+        work = (
+            sum(math.prod(task.nest.shape) for task in tasks if task.nest)
+            / math.prod(outer)
+            / length
+        )
+        paired = length >= 12 * self._lanes and work <= _LONGEST_PAIRED_BODY
+        block = min(length, self._lanes * (2 if paired else 1))
         writes = [task for task in tasks if task.slots is not None]
         for task in writes:
             self._prepare(code, task)
@@ -237,8 +244,16 @@ class _Values:
         self.known: dict[tuple[Node, Coordinates], Value] = {}
 
     def product(self, operands: Sequence[Node], point: Coordinates) -> Value:
-        first, *rest = (self.get(operand, point).real() for operand in operands)
-        return first * rest[0] if rest else first
+        if len(operands) == 1:
+            return self.get(operands[0], point).real()
+        # A row of a data matrix is cheaper to load again than to spill between its two uses.
+        a, b = (
+            self._at.constant(x, narrowed(point, x.shape), afresh=True)
+            if x.op == "const"
+            else self.get(x, point).real()
+            for x in operands
+        )
+        return a * b
 
     def get(self, node: Node, point: Coordinates) -> Value:
         point = narrowed(point, node.shape)
