@@ -1,5 +1,7 @@
 """One chain: the memory that the native sampler works in, and a snapshot of its state."""
 
+import threading
+
 import numpy as np
 
 from inference.mcmc import layout
@@ -39,8 +41,9 @@ class Chain:
         width = self._width = -(-size // LANES) * LANES
         self._density = density  # owns the machine code
         self._start = state
+        self._running = threading.Lock()  # Ctrl-C can strike before a thread is known to its pool
         warming = state.iteration < settings.warmup
-        capacity = min(max(_HISTORY_DOUBLES // width, 32), settings.warmup, _MAX_HISTORY)
+        capacity = min(max(_HISTORY_DOUBLES // width, 32), 3 * settings.warmup, _MAX_HISTORY)
         max_subspace = min(size, _MAX_SUBSPACE, max(LANES, _HISTORY_DOUBLES // width))
         rank = max(max_subspace, len(state.metric.weights))
         self._arrays = arrays = _carve(
@@ -96,7 +99,8 @@ class Chain:
 
     def run(self) -> None:
         """Iterate until the draws are made or the chain is stopped. Frees the GIL."""
-        advance(self._records, self._until)
+        with self._running:
+            advance(self._records, self._until)
 
     def plan_step(self, position: np.ndarray, random: np.ndarray) -> None:
         """Make the next `run` one transition from here, stored as the first draw. Tuning stays."""
@@ -136,8 +140,9 @@ class Chain:
 
     def result(self) -> Run:
         """The finished draws. An unfinished warm-up is dropped: it will repeat exactly."""
-        count = max(0, self.iteration - int(self._record["first_stored"]))
-        state = self.state() if self.iteration >= self._record["warmup"] else self._start
+        with self._running:
+            count = max(0, self.iteration - int(self._record["first_stored"]))
+            state = self.state() if self.iteration >= self._record["warmup"] else self._start
         return Run(state, self._arrays["draws"][:count], self._arrays["statistics"][:count])
 
     def _position(self) -> np.ndarray:

@@ -4,12 +4,12 @@ R-hat and bulk ESS are the rank-normalised, split-chain statistics of Vehtari et
 arXiv 1903.08008, which ArviZ computes one parameter at a time.
 """
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 from scipy.special import ndtri
 
-MAX_RHAT = 1.01
 MIN_ESS_PER_CHAIN = 100
 MIN_ENERGY_FRACTION = 0.2
 MIN_DRAWS = 8
@@ -96,6 +96,11 @@ def _worst(badness: dict[str, np.ndarray], limit: float, style: str) -> str:
     return ", ".join(labels[:_SITES_NAMED]) + (f" and {others} more sites" if others > 0 else "")
 
 
+def _rhat_limit(parameters: int) -> float:
+    """The usual 1.01, and more beyond 30 parameters: the largest of many grows by chance alone."""
+    return round(1 + 0.01 * max(1.0, math.log(max(parameters, 1), 30)), 3)
+
+
 def _mixing_problems(sites: Mapping[str, np.ndarray], chains: int, count: int) -> list[str]:
     if count < MIN_DRAWS:
         return [f"{count} draws a chain are too few to judge convergence. Take more draws."]
@@ -104,9 +109,10 @@ def _mixing_problems(sites: Mapping[str, np.ndarray], chains: int, count: int) -
         rhat, ess = rhat_and_ess(values.reshape(chains, count, -1))
         rhats[name], negative_ess[name] = (x.reshape(values.shape[2:]) for x in (rhat, -ess))
     problems = []
-    if worst := _worst(rhats, MAX_RHAT, ".3f"):
+    limit = _rhat_limit(sum(rhat.size for rhat in rhats.values()))
+    if worst := _worst(rhats, limit, ".3f"):
         problems.append(
-            f"R-hat is above {MAX_RHAT} for {worst}: the chains disagree. Run longer; if that does "
+            f"R-hat is above {limit} for {worst}: the chains disagree. Run longer; if that does "
             "not help, look for several modes or parameters that the data cannot tell apart."
         )
     least = MIN_ESS_PER_CHAIN * chains

@@ -58,13 +58,15 @@ _INTEGERS = [
     "first_stored",  # the iteration that row 0 of the output belongs to
     "stop",  # set by another thread
     "slot",  # which of `points` is the current state
+    "near_slot",  # and which are the ends of the last trajectory
+    "far_slot",
     "metric",
     "rank",
     "capacity",
-    "recorded",
+    "recorded",  # points written to `history`
     "recorded_at_height",
     "age",  # iterations since the log density last reached a new height
-    "since_fit",
+    "since_fit",  # iterations
     "subspace",  # dimension in which the metric's directions were last sought
     "max_subspace",
     "warmup_steps",
@@ -83,7 +85,7 @@ _REALS = [
     "typical_steps",
     "reversals",  # how often the step size has changed course
     "last_miss",
-    "height",
+    "height",  # the log density at which the chain's age was last reset
     "next_fit_steps",  # warm-up steps that must be spent before the next fit
     "caution",  # shrinks the tolerated rejection rate after divergences
 ]

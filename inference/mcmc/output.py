@@ -30,7 +30,7 @@ def finished_draws(runs: Sequence[Run]) -> tuple[np.ndarray, Arrays]:
     count = max(sorted(lengths), key=lambda n: n * sum(length >= n for length in lengths))
     kept = [run for run in runs if len(run.draws) >= count]
     table = np.stack([run.statistics[:count] for run in kept])
-    statistics = {
+    statistics: Arrays = {
         name: table[..., column].astype(dtype)
         for column, (name, dtype) in enumerate(STATISTICS.items())
     }

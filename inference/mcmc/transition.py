@@ -193,6 +193,7 @@ def transition(chain: Record, max_depth: int) -> int:
         depth += 1
 
     chain.slot, chain.lp = proposal, proposal_lp
+    chain.near_slot, chain.far_slot = near_slot, far_slot
     chain.energy, chain.energy_error = proposal_energy, proposal_energy - start_energy
     chain.acceptance_rate = accepted / steps
     chain.tree_depth, chain.n_steps, chain.diverging = depth, steps, diverged

@@ -11,7 +11,7 @@ Three stages follow each other, and the chain's own progress sets their pace:
 
 import math
 
-from inference.mcmc.layout import Record
+from inference.mcmc.layout import POINT_SLOTS, Record
 from inference.mcmc.leapfrog import point
 from inference.mcmc.metric import fit_metric, steps_per_fit
 from inference.mcmc.simd import doubles, inlined, native, offset, set_multiple
@@ -20,6 +20,7 @@ _SETTLED_AGE = 50
 _LONGEST_PERIOD = 5  # iterations from one full trajectory to the next
 _FIRST_DEPTH, _ITERATIONS_PER_DEPTH = 5, 25
 _FEWEST_DRAWS, _CLIMBING_DRAWS = 5, 24  # that a fit reads
+_LONG_TRAJECTORY = 31  # steps
 
 # A settled chain that diverges, or rejects nearly a whole trajectory, has met a region too curved
 # for its step size. Each time, it tolerates fewer rejections: a target of 0.8 may rise to 0.95.
@@ -67,6 +68,24 @@ def _tune_step_size(chain: Record) -> None:
 
 
 @inlined
+def _record_trajectory(chain: Record) -> None:
+    """Keep the new draw for later fits.
+
+    A dense metric needs more points than dimensions, and trajectories stay long until it has
+    them. So while points are scarce, a long and accurate trajectory also gives its two ends.
+    """
+    is_scarce = chain.recorded - chain.recorded_at_height < 4 * chain.size
+    with_ends = is_scarce and chain.n_steps >= _LONG_TRAJECTORY and chain.acceptance_rate > 0.7
+    pair = 2 * chain.width
+    for slot in range(POINT_SLOTS):
+        is_end = slot == chain.near_slot or slot == chain.far_slot
+        if slot == chain.slot or (with_ends and is_end):
+            entry = offset(doubles(chain.history), chain.recorded % chain.capacity * pair)
+            set_multiple(entry, 1.0, point(chain, slot), pair)
+            chain.recorded += 1
+
+
+@inlined
 def _refit_if_due(chain: Record, iterations_left: int) -> None:
     chain.since_fit += 1
     wait = max(_FEWEST_DRAWS + 1.0, 0.6 * chain.age)
@@ -75,7 +94,7 @@ def _refit_if_due(chain: Record, iterations_left: int) -> None:
     if chain.recorded < _FEWEST_DRAWS or not (iterations_left == 0 or (is_due and is_earned)):
         return
     at_this_height = int(0.85 * (chain.recorded - chain.recorded_at_height))
-    latest = min((chain.recorded + 3) >> 1, _CLIMBING_DRAWS)
+    latest = min((chain.recorded + 3) >> 1, max(_CLIMBING_DRAWS, 2 * chain.max_subspace))
     count = min(max(at_this_height, latest), chain.capacity)
     fit_metric(chain, count)
     chain.since_fit = 0
@@ -101,8 +120,5 @@ def adapt(chain: Record) -> None:
     if chain.iteration == 0 or chain.lp > chain.height + 2.0 + math.sqrt(chain.size):
         chain.height, chain.age, chain.recorded_at_height = chain.lp, 0, chain.recorded
     if is_full:
-        pair = 2 * chain.width
-        entry = offset(doubles(chain.history), chain.recorded % chain.capacity * pair)
-        set_multiple(entry, 1.0, point(chain, chain.slot), pair)
-        chain.recorded += 1
+        _record_trajectory(chain)
     _refit_if_due(chain, iterations_left)

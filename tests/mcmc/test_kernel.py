@@ -69,15 +69,21 @@ def test_transition_equals_the_recursive_reference(kind, size, step_size, spread
     [
         ("diagonal", np.diag(np.geomspace(1e-12, 1e12, 30)), 1.01),
         ("dense", covariance_with(np.geomspace(1e-3, 10, 25)), 1.05),
+        ("dense", covariance_with(np.geomspace(0.03, 3, 120)), 1.3),
         ("low-rank", covariance_with([30, 10, 0.1] + [1] * 197), 6),
     ],
 )
 def test_warmup_chooses_a_metric_that_whitens(kind, covariance, worst_ratio):
-    target = Gaussian(covariance)
+    target = Gaussian(covariance, cost=2000)
     run = target.run(seed=1)
     assert run.state.metric.kind == kind
     deviations = whitened_deviations(target, run.state.metric)
     assert deviations.max() / deviations.min() < worst_ratio
+
+
+def test_warmup_takes_fewer_gradients_than_sampling():
+    run = Gaussian(covariance_with(np.geomspace(0.3, 3, 20))).run(seed=0)
+    assert run.state.warmup_steps < 0.75 * column(run, "n_steps").sum()
 
 
 @pytest.mark.parametrize("size", [1, 2, 10, 70])
@@ -90,7 +96,7 @@ def test_moments_match_within_monte_carlo_error(size):
         assert np.abs((values.mean(axis=(0, 1)) - mean) / error).max() < 4.5
 
 
-@pytest.mark.parametrize("target_accept", [0.7, 0.8, 0.95])
+@pytest.mark.parametrize("target_accept", [0.8, 0.9, 0.97])
 def test_realised_acceptance_is_the_target(target_accept):
     target = Gaussian(covariance_with(np.geomspace(0.1, 10, 20)))
     runs = [target.run(seed, target_accept=target_accept) for seed in range(8)]

@@ -38,6 +38,13 @@ from tests.mcmc.models import (
 pytestmark = pytest.mark.filterwarnings("ignore::inference.mcmc.FallbackWarning")
 
 
+def chain_threads():
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("chain")]
+    for thread in threads:
+        thread.join(timeout=5)
+    return [thread for thread in threads if thread.is_alive()]
+
+
 def raise_on_call(number, error):
     calls = itertools.count()
 
@@ -61,7 +68,6 @@ def test_ctrl_c_stops_native_chains_and_returns_their_draws(monkeypatch):
         run(chain)
 
     monkeypatch.setattr(Chain, "run", watched_run)
-    threads = threading.active_count()
     with pytest.warns(ConvergenceWarning, match="interrupted; the result is partial"):
         post = inference.sample(
             correlated, chains=1, draws=3_000_000, target_accept=0.99999, seed=0, progress=False
@@ -69,7 +75,7 @@ def test_ctrl_c_stops_native_chains_and_returns_their_draws(monkeypatch):
     assert post.posterior.attrs["partial"]
     assert 100 <= post.posterior.sizes["draw"] < 3_000_000
     assert np.isfinite(post.posterior["x"]).all()
-    assert threading.active_count() == threads
+    assert not chain_threads()
 
 
 def test_an_interrupted_run_continues_as_if_nothing_had_happened(tmp_path):
@@ -88,10 +94,9 @@ def test_ctrl_c_before_the_first_draw_is_raised():
 
 
 def test_an_error_in_the_model_surfaces_and_ends_the_chains():
-    threads = threading.active_count()
     with pytest.raises(ZeroDivisionError):
         sample(uncompilable, raise_on_call(60, ZeroDivisionError))
-    assert threading.active_count() == threads
+    assert not chain_threads()
 
 
 def test_runs_may_start_from_several_threads_at_once():
