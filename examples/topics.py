@@ -75,7 +75,8 @@ def main(arguments: list[str] | None = None) -> None:
     print(f"{counts.shape[0]} documents, {counts.shape[1]} terms, {counts.sum()} words")
 
     torch.manual_seed(options.seed)
-    model = DeepExponentialFamily(len(vocabulary), options.units)
+    # The default shape, 0.1, ties the layers too loosely for clear groups of topics.
+    model = DeepExponentialFamily(len(vocabulary), options.units, shape=0.3)
     fit = model.fit(counts, steps=options.steps, seed=options.seed)
 
     words = model.top_words(vocabulary, 8)

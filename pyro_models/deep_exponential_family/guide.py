@@ -17,48 +17,69 @@ from pyro_models.modules import param
 # Means must travel several orders of magnitude. This gain lets them do it in a few hundred steps
 # at the learning rates that suit other guides.
 _GAIN = 4.0
+# Past this value the softplus turns exponential, or counts in the millions would be out of reach.
+_KNEE = 5.0
+# Far below any mean that matters, and far above where a rate's gradient overflows.
+_LEAST_MEAN = 1e-10
+_LEAST_CONCENTRATION = 0.01
+_LEAST_TOTAL_CONCENTRATION = 2.0
 
 
 class GammaFactor(nn.Module):
-    """Independent Gammas with ``concentration = softplus(.)`` and ``mean = softplus(.)``."""
+    """Independent Gammas whose concentrations and means are softplus functions above a floor.
 
-    def __init__(self, letter: str, layer: int) -> None:
+    The KL of a lower layer holds ``1 / sum_k z[k] w[k, j]`` of the layer above. Its mean is finite
+    only if the concentrations along ``k`` add up to more than one, and its variance if to more
+    than two. Rare draws would otherwise wreck a fit, so in upper layers the floors add up to two.
+    """
+
+    def __init__(self, letter: str, layer: int, units: int) -> None:
         super().__init__()
-        self.site, self.layer = f"{letter}{layer}", layer
-        self.raw_concentration: Any = nn.UninitializedParameter()
-        self.raw_mean: Any = nn.UninitializedParameter()
+        self.site, self.layer, self.units = f"{letter}{layer}", layer, units
+        # Optimisers must pass over the parameters until they have a shape.
+        self.raw_concentration: Any = nn.UninitializedParameter(requires_grad=False)
+        self.raw_mean: Any = nn.UninitializedParameter(requires_grad=False)
 
     @torch.no_grad()
     def start(self, shape: tuple[int, int], mean: Tensor | float) -> None:
-        """Create the parameters: concentrations near one, and means scattered around ``mean``."""
+        """Create the parameters: concentrations one above the floor, means around ``mean``."""
         self.raw_concentration.materialize(shape)
         self.raw_concentration.normal_(0, 0.1 / _GAIN).add_(_unconstrained(1.0))
         # Upper layers hear the data only faintly, and stay alike unless they start far apart.
         self.raw_mean.materialize(shape)
         self.raw_mean.normal_(0, (1.0 if self.layer else 0.1) / _GAIN).add_(_unconstrained(mean))
+        self.requires_grad_()
 
     @property
     def mean(self) -> Tensor:
-        return _positive(self.raw_mean)
+        return _above(_LEAST_MEAN, self.raw_mean)
 
     def distribution(self, event_dim: int) -> Any:
-        concentration, mean = (
-            _positive(param(f"def.{self.site}.{name}", parameter, event_dim))
+        raw_concentration, raw_mean = (
+            param(f"def.{self.site}.{name}", parameter, event_dim)
             for name, parameter in self.named_parameters()
         )
+        mean, floor = _above(_LEAST_MEAN, raw_mean), _LEAST_CONCENTRATION
+        if self.layer:
+            floor = floor + _LEAST_TOTAL_CONCENTRATION * self._floor_shares(mean)
+        concentration = _above(floor, raw_concentration)
         return Gamma(concentration, concentration / mean, validate_args=False).to_event(event_dim)
+
+    def _floor_shares(self, mean: Tensor) -> Any:
+        return 1 / self.units
 
 
 class DocumentFactor(LazyModuleMixin, GammaFactor):
     """A factor with one row a document, created when the number of documents is known."""
 
-    def __init__(self, layer: int, units: int) -> None:
-        super().__init__("z", layer)
-        self.units = units
-
     def initialize_parameters(self, documents: int) -> None:
         if self.has_uninitialized_params():
             self.start((documents, self.units), 1 / self.units)
+        self.requires_grad_()  # loading a state gives the parameters their shape too
+
+    def _floor_shares(self, mean: Tensor) -> Any:
+        # The active units make up the sum. An even floor would stop the others switching off.
+        return mean / mean.sum(-1, keepdim=True)
 
     def forward(self, documents: int) -> Tensor:
         if documents != len(self.raw_mean):
@@ -76,7 +97,7 @@ class DocumentGuide(nn.Module):
     def __init__(self, units: Sequence[int]) -> None:
         super().__init__()
         self.factors: Any = nn.ModuleList(
-            DocumentFactor(layer, size) for layer, size in enumerate(units)
+            DocumentFactor("z", layer, size) for layer, size in enumerate(units)
         )
 
     @property
@@ -105,16 +126,16 @@ def weight_factors(feature_size: int, units: Sequence[int]) -> nn.ModuleList:
     """The factors of ``w0``, ``w1``, ... Term weights start small, as most terms are rare."""
     factors = nn.ModuleList()
     for layer, (below, size) in enumerate(pairwise([feature_size, *units])):
-        factor = GammaFactor("w", layer)
+        factor = GammaFactor("w", layer, size)
         factor.start((size, below), 1 / below if layer else 0.01)
         factors.append(factor)
     return factors
 
 
-def _positive(raw: Tensor) -> Tensor:
-    return softplus(_GAIN * raw)
+def _above(floor: Tensor | float, raw: Tensor) -> Tensor:
+    return softplus(_GAIN * raw).div_(_KNEE).expm1().mul(_KNEE).add_(floor)
 
 
 def _unconstrained(value: Tensor | float) -> Tensor:
-    value = torch.as_tensor(value)
+    value = _KNEE * torch.log1p(torch.as_tensor(value) / _KNEE)
     return (value + torch.log(-torch.expm1(-value))) / _GAIN

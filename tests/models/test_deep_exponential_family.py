@@ -85,7 +85,7 @@ def test_held_out_documents(fitted):
     flat = {"w0": np.ones((4, 15)), "w1": np.ones((2, 4))}
     assert model.perplexity(seen, scored, flat, steps=2) == pytest.approx(15, rel=1e-5)
     words = model.transform(seen, seed=0) @ model.topics()
-    assert np.abs(words.numpy() - TOPICS[np.arange(9) % 3]).max() < 0.07
+    assert ((words.numpy() * (TOPICS[np.arange(9) % 3] > 0)).sum(1) > 0.9).all()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
@@ -95,6 +95,20 @@ def test_minibatches_keep_one_row_of_parameters_a_document():
     assert_recovers_topics(model.topics())
     rates = model.document_guide.factors[0].mean @ model.weight_guide[0].mean
     assert (rates.detach().numpy() @ TOPICS.T).argmax(1).tolist() == [0, 1, 2] * 20
+
+
+@pytest.mark.parametrize("units, words, error", [([4, 1, 1], 40, 0.35), ([4, 2], 1e6, 0.03)])
+def test_narrow_upper_layers_and_large_counts_train_stably(units, words, error):
+    model, counts = DeepExponentialFamily(15, units), corpus(30, words)
+    model.fit(counts, steps=900, seed=0, progress=False)
+    rates = model.document_guide.factors[0].mean @ model.weight_guide[0].mean
+    assert np.abs(rates.detach().numpy() - counts).sum() < error * counts.sum()
+
+
+def test_fits_with_an_automatic_guide():
+    model, counts = DeepExponentialFamily(15, [5, 2]), scipy.sparse.csr_array(corpus(30))
+    fit = inference.fit(model.model, None, counts, steps=400, seed=0, progress=False)
+    assert_recovers_topics(model.topics(fit.sample(counts, draws=30, seed=0)))
 
 
 def test_the_dense_matrix_is_never_built():
