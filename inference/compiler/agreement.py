@@ -1,45 +1,27 @@
 """The start-up comparison of native results with torch's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
 
 # Reassociation moves results by far less than this; a wrong graph moves them by far more.
-_TOLERANCE = 1e-8
+TOLERANCE = 1e-8
 # Each entry may also be off by the tolerance times this share of the largest in its array.
 _SHARE_OF_LARGEST = 1e-2
-_NUDGE = 1e-13
 
 
 def agrees(
-    found: Sequence[np.ndarray],
+    found: Sequence[np.ndarray | float],
     expected: Sequence[np.ndarray],
-    reference: Callable[..., Sequence[np.ndarray]],
-    inputs: Sequence[Tensor],
+    tolerance: float = TOLERANCE,
+    slacks: Sequence[float] | None = None,
 ) -> bool:
-    """Whether `found` matches `expected`, which is `reference(*inputs)`, wherever that is finite.
-
-    An ill-conditioned program is allowed as much error as rounding its inputs causes in torch.
-    """
-
-    def within(slacks: Sequence[np.ndarray | float]) -> bool:
-        for ours, theirs, slack in zip(found, expected, slacks, strict=True):
-            size = np.where(np.isfinite(theirs), np.abs(theirs), 0.0)
-            allowed = _TOLERANCE * (1.0 + size + _SHARE_OF_LARGEST * size.max(initial=0.0)) + slack
-            if not np.all((np.abs(ours - theirs) <= allowed) | ~np.isfinite(theirs)):
-                return False
-        return True
-
-    with np.errstate(all="ignore"):
-        if within([0.0] * len(found)):
-            return True
-        slacks = [0.0] * len(found)
-        for step in (-_NUDGE, _NUDGE):
-            nudged = reference(*(x * (1 + step) if x.is_floating_point() else x for x in inputs))
-            moves = [np.abs(a - b) for a, b in zip(nudged, expected, strict=True)]
-            slacks = [
-                max(slack, 10 * np.max(move, where=np.isfinite(move), initial=0.0))
-                for slack, move in zip(slacks, moves, strict=True)
-            ]
-        return within(slacks)
+    """Whether each array matches the expected one, give or take its slack, where that is finite."""
+    for k, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        finite = np.isfinite(theirs)
+        size = np.abs(theirs[finite])
+        allowed = tolerance * (1.0 + size + _SHARE_OF_LARGEST * size.max(initial=0.0))
+        errors = np.abs(np.asarray(ours)[finite] - theirs[finite])
+        if not np.all(errors <= allowed + (slacks[k] if slacks else 0.0)):
+            return False
+    return True

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,9 @@ from inference.compiler.optimize.simplify import simplify
 from inference.compiler.record import record
 
 LogDensity = Callable[[Tensor], Tensor]
+
+_NUDGE = 1e-13
+_SATURATED_TOLERANCE = 0.1
 
 
 class CompiledDensity:
@@ -54,27 +58,50 @@ def compile_density(log_density: LogDensity, points: Sequence[Tensor]) -> Compil
     Each Python branch that one of the points takes is compiled. Raises `Unsupported` if the
     function cannot be compiled, or if the comparison fails.
     """
-
-    def reference(point: Tensor) -> list[np.ndarray]:
-        point = point.detach().requires_grad_()
-        with torch.enable_grad():
-            value = log_density(point)
-        if not value.requires_grad:
-            return [value.numpy(), np.zeros(len(point))]
-        (gradient,) = torch.autograd.grad(value, point, materialize_grads=True)
-        return [value.detach().numpy(), gradient.numpy()]
-
     if points[0].device.type != "cpu":
         raise Unsupported(f"the model is on {points[0].device}")
     code = _compile_branch(log_density, points[0], None)
     for point in points:
-        found = CompiledDensity(code).value_and_gradient(point.numpy())
-        if found is None:
+        if CompiledDensity(code).value_and_gradient(point.numpy()) is None:
             code = _compile_branch(log_density, point, code)
-            found = CompiledDensity(code).value_and_gradient(point.numpy())
-        if found and not agrees(list(map(np.asarray, found)), reference(point), reference, [point]):
+        if not _matches_torch(CompiledDensity(code), log_density, point):
             raise Unsupported("the compiled density or its gradient differs from torch's")
     return CompiledDensity(code)
+
+
+def _by_torch(log_density: LogDensity, point: Tensor) -> list[np.ndarray]:
+    point = point.detach().requires_grad_()
+    with torch.enable_grad():
+        value = log_density(point)
+    if not value.requires_grad:
+        return [value.numpy(), np.zeros(len(point))]
+    (gradient,) = torch.autograd.grad(value, point, materialize_grads=True)
+    return [value.detach().numpy(), gradient.numpy()]
+
+
+def _matches_torch(compiled: CompiledDensity, log_density: LogDensity, point: Tensor) -> bool:
+    """Agreement to rounding error, which some programs magnify in torch just as much."""
+    found, expected = compiled.value_and_gradient(point.numpy()), _by_torch(log_density, point)
+    if found is None or agrees(found, expected):
+        return True
+
+    def nearby(factor: float) -> tuple[Any, list[np.ndarray]] | None:
+        ours = compiled.value_and_gradient(factor * point.numpy())
+        valid = ours is not None and math.isfinite(ours[0])
+        return (ours, _by_torch(log_density, factor * point)) if valid else None
+
+    # Ill-conditioned, like the factor of a nearly singular matrix: torch's own answer is shaky.
+    nudged = [pair[1] for pair in map(nearby, (1 - _NUDGE, 1 + _NUDGE)) if pair]
+    slacks = [
+        10 * max((np.abs(other[k] - own).max(initial=0.0) for other in nudged), default=0.0)
+        for k, own in enumerate(expected)
+    ]
+    if agrees(found, expected, slacks=slacks):
+        return True
+    # Saturated, like log(1 - p) with p near 1: one last digit matters, but not nearer to zero.
+    return agrees(found, expected, _SATURATED_TOLERANCE) and any(
+        pair and agrees(*pair) for pair in map(nearby, (1e-1, 1e-2, 1e-4))
+    )
 
 
 def _compile_branch(

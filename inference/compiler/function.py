@@ -17,6 +17,9 @@ from inference.compiler.record import record
 
 Function = Callable[..., dict[str, Tensor]]
 
+# Loose enough for an ill-conditioned factorisation, and for inputs in float32.
+_TOLERANCE = 1e-4
+
 
 class CompiledFunction:
     """See `compile_function`."""
@@ -56,10 +59,8 @@ class CompiledFunction:
         sizes = [self._templates[name].size for name in self._names]
         parts = np.split(packed, np.cumsum(sizes)[:-1], axis=1) if sizes else []
         if count:
-            last = self._tensors(inputs, count - 1)
-            if not agrees(
-                [part[-1] for part in parts], self._by_torch(*last), self._by_torch, last
-            ):
+            expected = self._by_torch(*self._tensors(inputs, count - 1))
+            if not agrees([part[-1] for part in parts], expected, _TOLERANCE):
                 raise Unsupported("the compiled function differs from torch's")
         values = dict(zip(self._names, parts, strict=True))
         return {

@@ -49,9 +49,7 @@ def nest_for(shape: Shape, wide: bool = False) -> Nest:
     """`wide` unrolls far more, which suits the few instructions of a product with data."""
     by_size = sorted(range(len(shape)), key=lambda axis: shape[axis])
     longest = max(shape, default=1)
-    each, together = (
-        (64, 128) if wide and longest >= 128 else (10, 12) if longest >= 32 else (4, 16)
-    )
+    each, together = (64, 128) if wide and longest >= 128 else (7, 12) if longest >= 32 else (4, 16)
     unrolled = 1
     while by_size and shape[by_size[0]] <= each and unrolled * shape[by_size[0]] <= together:
         unrolled *= shape[by_size.pop(0)]

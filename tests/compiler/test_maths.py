@@ -32,6 +32,11 @@ def run(build, *arrays):
     [
         *((op, 1e-15, 1e-322) for op in ("exp", "expm1", "log", "log1p", "tanh", "softplus")),
         ("sigmoid", 1e-15, 1e-307),
+        ("sin", 1e-15, 1e-20),
+        ("cos", 1e-15, 1e-20),
+        ("erf", 2e-14, 1e-322),
+        # Rounding the square of a large argument costs a relative 1e-16 x^2.
+        ("erfc", 2e-13, 1e-307),
         # These cross zero, where only the absolute error can be small.
         ("lgamma", 1e-14, 1e-14),
         ("digamma", 1e-14, 1e-14),

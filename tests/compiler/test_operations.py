@@ -131,6 +131,10 @@ MOVEMENT = {
         F.embedding(x.argmax(0), x),
         torch.zeros_like(x).scatter(1, x.argmax(1, keepdim=True), 1.0) * x,
     ],
+    "sorted_groups": lambda x: (x[torch.arange(2003) * len(x) // 2003] * data(2003, 1)).sin(),
+    "one_of_each_row": lambda x: [
+        y.gather(1, torch.arange(len(x))[:, None] % 2) for y in (x.sin(), x.abs().log())
+    ],
     "writes": written,
     "writes_by_index": written_by_index,
 }

@@ -138,3 +138,15 @@ def test_a_function_keeps_types_and_shapes_and_follows_branches():
         expected = torch.stack([function(x, k)[name] for x, k in zip(xs, ks, strict=True)]).numpy()
         assert values.dtype == expected.dtype
         np.testing.assert_allclose(values, expected)
+
+
+@pytest.mark.parametrize("link", [torch.sigmoid, Normal(0.0, 1.0).cdf], ids=["logit", "probit"])
+@pytest.mark.parametrize("scale", [3, 10, 30, 1000])
+def test_saturated_probabilities_are_no_reason_to_decline(link, scale):
+    x, y = scale * torch.randn(500, 3), torch.randint(2, (500,)).double()
+
+    def density(q):
+        return torch.distributions.Bernoulli(link(x @ q)).log_prob(y).sum()
+
+    compiled = compile_density(density, points(3, 6))
+    assert_matches(compiled, density, points(3, 1, seed=1, spread=0.3 / scale)[0])

@@ -1,12 +1,12 @@
 """Loads and stores for one block of SIMD lanes at a kernel's current position."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from inference.compiler.emit.buffers import Buffers
-from inference.compiler.emit.builder import INTEGER, REAL, Function, Value
+from inference.compiler.emit.builder import INTEGER, REAL, TRUTH, Function, Value
 from inference.compiler.ir.graph import Node
 from inference.compiler.ir.index import Index
 from inference.compiler.schedule import Coordinates, narrowed
@@ -20,11 +20,15 @@ _PREFETCH_DISTANCE = 1024
 
 @dataclass(frozen=True)
 class Address:
-    """Lane k is `step * k`, plus `offsets[k]` if given, doubles past `pointer`."""
+    """Lane k is `step * k`, plus `offset_of(k)` if given, doubles past `pointer`.
+
+    With `in_runs` the offsets are sorted, as for rows ordered by group, and mostly repeat.
+    """
 
     pointer: str
     step: int
-    offsets: list[Value] | None = None
+    offset_of: Callable[[int], Value] | None = None
+    in_runs: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,36 +81,49 @@ class Position:
     def address(self, node: Node, index: Index, point: Coordinates) -> Address:
         """Where in `node`'s buffer `index` sends `point`."""
         code, table = self.code, index.table
-        offset, step, offsets = fixed_offset(index, point), 0, None
-        pointer = self.buffers.pointer(code, node, offset)
+        pointer, step = self.buffers.pointer(code, node, fixed_offset(index, point)), 0
         for at, stride in zip(point, index.strides, strict=True):
             if isinstance(at, str) and stride:
                 pointer = code.pointer(pointer, self.counters[int(at)] * stride)
                 step += stride * (at == self.lanes)
         if table is not None and any(isinstance(at, str) for at in narrowed(point, table.shape)):
             entries, by_lane = self._data(index, table, narrowed(point, table.shape))
-            offsets = [
-                code.load(code.pointer(entries, k, "i32"), 1, "i32").cast("sext", INTEGER)
-                for k in range(self.width if by_lane else 1)
-            ]
+
+            def offset_of(k: int) -> Value:
+                return code.load(code.pointer(entries, k, "i32"), 1, "i32").cast("sext", INTEGER)
+
             if not by_lane:
-                pointer, offsets = code.pointer(pointer, offsets[0]), None
-        return Address(pointer, step, offsets)
+                return Address(code.pointer(pointer, offset_of(0)), step)
+            steps = np.diff(table, axis=point.index(self.lanes))
+            in_runs = (steps >= 0).all() and 2 * self.width * np.count_nonzero(steps) < steps.size
+            return Address(pointer, step, offset_of, bool(in_runs) and step == 0)
+        return Address(pointer, step)
 
     def computed_address(self, node: Node, flat: Value) -> Address:
         """Positions known only at run time; whatever they hold, they stay inside the buffer."""
         flat = (flat > 0.0).select(flat, 0.0)
         flat = (flat < float(node.size)).select(flat, 0.0).cast("fptosi", INTEGER)
-        lanes = [flat.lane(k) for k in range(self.width)]
-        return Address(self.buffers.pointer(self.code, node), 0, lanes)
+        return Address(self.buffers.pointer(self.code, node), 0, flat.lane)
 
     def _lane_pointer(self, address: Address, k: int) -> str:
         pointer = self.code.pointer(address.pointer, address.step * k)
-        return self.code.pointer(pointer, address.offsets[k]) if address.offsets else pointer
+        return self.code.pointer(pointer, address.offset_of(k)) if address.offset_of else pointer
+
+    def _in_one_run(self, address: Address) -> Value:
+        assert address.offset_of is not None
+        return address.offset_of(0).binary("icmp eq", address.offset_of(self.width - 1), TRUTH)
 
     def load(self, address: Address) -> Value:
         code, width, step = self.code, self.width, address.step
-        if address.offsets or abs(step) > _LONGEST_SHUFFLED_STRIDE:
+        if address.in_runs:
+            result = code.variable(code.constant(0.0, width))
+            code.either(
+                self._in_one_run(address),
+                lambda: code.store(code.load(self._lane_pointer(address, 0)).splat(width), result),
+                lambda: code.store(self.load(replace(address, in_runs=False)), result),
+            )
+            return code.load(result, width)
+        if address.offset_of or abs(step) > _LONGEST_SHUFFLED_STRIDE:
             return code.vector([code.load(self._lane_pointer(address, k)) for k in range(width)])
         if step == 1 or width == 1:
             return code.load(address.pointer, width)
@@ -119,12 +136,22 @@ class Position:
     ) -> None:
         """Write the lanes, or `combine` them with what is there; lanes may share a place."""
         code = self.code
-        if address.offsets or (address.step != 1 and value.width > 1):
-            parts = [(value.lane(k), self._lane_pointer(address, k)) for k in range(value.width)]
-        else:
-            parts = [(value, address.pointer)]
-        for part, pointer in parts:
+
+        def write(part: Value, pointer: str) -> None:
             code.store(combine(code.load(pointer, part.width), part) if combine else part, pointer)
+
+        if address.in_runs and combine is Value.__add__:
+            # Adding lane after lane to one place would make each wait for the last.
+            code.either(
+                self._in_one_run(address),
+                lambda: write(value.sum(), self._lane_pointer(address, 0)),
+                lambda: self.store(value, replace(address, in_runs=False), combine),
+            )
+        elif address.offset_of or (address.step != 1 and value.width > 1):
+            for k in range(value.width):
+                write(value.lane(k), self._lane_pointer(address, k))
+        else:
+            write(value, address.pointer)
 
 
 def fixed_offset(index: Index, point: Coordinates) -> int:

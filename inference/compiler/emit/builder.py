@@ -102,6 +102,12 @@ class Value:
             return self
         return self.code.call(f"llvm.vector.reduce.or.{self.mangled}", [self], TRUTH, 1)
 
+    def sum(self) -> Value:
+        if self.width == 1:
+            return self
+        name = f"llvm.vector.reduce.fadd.{self.mangled}"
+        return self.code.call(name, [self.code.constant(-0.0), self], REAL, 1, "reassoc")
+
     def __add__(self, other: Value | float) -> Value:
         return self.binary("fadd contract nsz" if self.kind == REAL else "add", other)
 
@@ -265,6 +271,16 @@ class Function:
         weights = '!prof !{!"branch_weights", i32 1, i32 1000}'
         self.emit(f"br {condition}, label %{label}, label %{label}.end, {weights}\n{label}:")
         yield
+        self.emit(f"br label %{label}.end\n{label}.end:")
+
+    def either(
+        self, condition: Value, if_true: Callable[[], None], if_false: Callable[[], None]
+    ) -> None:
+        label = f"if{next(self._numbers)}"
+        self.emit(f"br {condition}, label %{label}, label %{label}.else\n{label}:")
+        if_true()
+        self.emit(f"br label %{label}.end\n{label}.else:")
+        if_false()
         self.emit(f"br label %{label}.end\n{label}.end:")
 
     def outlined(self, name: str, body: Callable[..., Value], *args: Value) -> Value:

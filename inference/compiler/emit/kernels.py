@@ -39,13 +39,9 @@ def _tree(combine: _Combine, values: Sequence[Value]) -> Value:
 
 
 def _across_lanes(node: Node, value: Value) -> Value:
-    if value.width == 1:
-        return value
-    code = value.code
-    if node.op == "max":
-        return code.call(f"llvm.vector.reduce.fmaximum.{value.mangled}", [value], REAL, 1)
-    name = f"llvm.vector.reduce.fadd.{value.mangled}"
-    return code.call(name, [code.constant(-0.0), value], REAL, 1, "reassoc")
+    if node.op != "max" or value.width == 1:
+        return value.sum()
+    return value.code.call(f"llvm.vector.reduce.fmaximum.{value.mangled}", [value], REAL, 1)
 
 
 def _log(x: Value) -> Value:

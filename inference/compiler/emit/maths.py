@@ -1,13 +1,16 @@
 """Elementwise operations on SIMD values.
 
 The functions that dominate log densities are written out, so that every lane runs at once; they
-are accurate to a few units in the last place. The rest call the C library or SciPy lane by lane.
+are accurate to about 1e-14 or better. The rest call the C library or SciPy lane by lane.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 
-from inference.compiler.emit.builder import INTEGER, REAL, Value
+import numpy as np
+
+from inference.compiler.emit.builder import INTEGER, REAL, TRUTH, Value
 from inference.compiler.emit.external import special_function
 from inference.compiler.ir.primitives import SCIPY_CALLS
 
@@ -20,6 +23,11 @@ _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 # From here on, Stirling's series with the terms above is exact to rounding.
 _STIRLING_FROM = 10
+# Short enough that their products with a number of quarter turns below 2**20 are exact.
+_HALF_PI_PARTS = tuple(
+    map(float.fromhex, ("0x1.921fb544p+0", "0x1.0b4611a6p-34", "0x1.3198a2e037073p-69"))
+)
+_ERFCX_CENTRE = 3.75
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -182,6 +190,54 @@ def _trigamma(x: Value) -> Value:
     return reflected.select(math.pi**2 / (sine * sine) - result, result)
 
 
+def _sine(x: Value, quarter_turns: int) -> Value:
+    """sin(x + quarter_turns * pi / 2)."""
+    shifted = x * (2 / math.pi) + _ROUNDER
+    k, r = shifted - _ROUNDER, x
+    for part in _HALF_PI_PARTS:
+        r = r - k * part
+    z = r * r
+    odd, even = ([(-1) ** (n // 2) / math.factorial(n) for n in range(n0, 18, 2)] for n0 in (1, 0))
+    quadrant = shifted.cast("bitcast", INTEGER) + quarter_turns
+    result = quadrant.cast("trunc", TRUTH).select(_polynomial(z, even), r * _polynomial(z, odd))
+    result = quadrant.binary("lshr", 1).cast("trunc", TRUTH).select(-result, result)
+    return _unless(~(abs(x) < 1e6), result, lambda: _by_lane(("sin", "cos")[quarter_turns])(x))
+
+
+@cache
+def _erfcx_coefficients() -> list[float]:
+    """(1 + 2x) erfcx(x) as a polynomial in (x - c) / (x + c): Shepherd and Laframboise (1981)."""
+    from scipy.special import erfcx
+
+    def target(t: np.ndarray) -> np.ndarray:
+        x = _ERFCX_CENTRE * (1 + t) / (1 - t)
+        return (1 + 2 * x) * erfcx(x)
+
+    return list(
+        np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(target, 23))
+    )
+
+
+def _upper_tail(x: Value) -> Value:
+    """erfc(|x|)."""
+    x = _clamped(abs(x), 0.0, 30.0)
+    scaled = _polynomial((x - _ERFCX_CENTRE) / (x + _ERFCX_CENTRE), _erfcx_coefficients())
+    return exp(-(x * x)) * scaled / (x * 2.0 + 1.0)
+
+
+def _erfc(x: Value) -> Value:
+    tail = _upper_tail(x)
+    return (x < 0.0).select(2.0 - tail, tail)
+
+
+def _erf(x: Value) -> Value:
+    series = [
+        2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(12)
+    ]
+    far = (1.0 - _upper_tail(x)).intrinsic("copysign", x)
+    return (abs(x) < 0.5).select(x * _polynomial(x * x, series), far)
+
+
 def _outlined(name: str, body: Callable[..., Value]) -> Callable[..., Value]:
     return lambda *args: args[0].code.outlined(f"lanes.{name}", body, *args)
 
@@ -195,7 +251,7 @@ def maximum(a: Value, b: Value) -> Value:
     return (b.compare("uno", b) | (b > a)).select(b, a)
 
 
-_LIBM = "sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh erf erfc fmod"
+_LIBM = "tan asin acos atan atan2 sinh cosh asinh acosh atanh fmod"
 
 _ON_REALS: dict[str, Callable[..., Value]] = {
     "add": Value.__add__,
@@ -224,6 +280,10 @@ _ON_REALS: dict[str, Callable[..., Value]] = {
     "tanh": _scalar_from_libm("tanh", tanh),
     "pow": _scalar_from_libm("pow", _outlined("pow", _pow)),
     "lgamma": _scalar_from_libm("lgamma", _outlined("lgamma", _lgamma)),
+    "sin": _scalar_from_libm("sin", _outlined("sin", lambda x: _sine(x, 0))),
+    "cos": _scalar_from_libm("cos", _outlined("cos", lambda x: _sine(x, 1))),
+    "erf": _scalar_from_libm("erf", _outlined("erf", _erf)),
+    "erfc": _scalar_from_libm("erfc", _outlined("erfc", _erfc)),
     "digamma": _outlined("digamma", _digamma),
     "trigamma": _outlined("trigamma", _trigamma),
     **{name: _by_lane(name) for name in (*_LIBM.split(), *SCIPY_CALLS)},

@@ -59,7 +59,7 @@ _SLOPES: dict[str, Sequence[Callable[..., Node | float] | None]] = {
     "log1p": (lambda y, x: reciprocal(1.0 + x),),
     "logaddexp": (lambda y, a, b: g.sigmoid(gap(a, b)), lambda y, a, b: g.sigmoid(-gap(a, b))),
     "softplus": (lambda y, x: g.sigmoid(x),),
-    "sigmoid": (lambda y, x: y * g.sigmoid(-x),),
+    "sigmoid": (lambda y, x: y * (1.0 - y),),
     "xlogy": (
         lambda y, a, b: where(g.equal(a, 0.0) & (b <= 0.0), 0.0, g.log(b)),
         lambda y, a, b: where(g.equal(a, 0.0), 0.0, a * reciprocal(b)),

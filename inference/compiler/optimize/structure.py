@@ -7,7 +7,7 @@ import numpy as np
 
 from inference.compiler.ir import graph as g
 from inference.compiler.ir.graph import Node
-from inference.compiler.ir.index import Index, broadcast_positions, compress, first_along, pad
+from inference.compiler.ir.index import Index, broadcast_positions, compress, pad
 from inference.compiler.ir.primitives import ELEMENTWISE
 from inference.compiler.optimize.simplify import Rule
 
@@ -136,15 +136,36 @@ def _as_selection(node: Node) -> Node | None:
         source[slots.array.ravel()] = np.arange(piece.size)
         source = source.reshape(node.shape)
         mask = compress(source >= 0)
-        if np.count_nonzero(mask) != 1 or mask.size > _MOST_SLABS:
+        if mask.size > _MOST_SLABS:
             return None
-        for axis, at in enumerate(np.argwhere(mask)[0]):
-            if mask.shape[axis] > 1:
-                source = first_along(np.roll(source, -at, axis), axis)
-        slab = g.take(piece, source)
-        result = g.where(mask, slab + result if (filled & mask).any() else slab, result)
-        filled = filled | mask
+        for at in np.argwhere(mask):
+            here = tuple(
+                slice(k, k + 1) if n > 1 else slice(None)
+                for k, n in zip(at, mask.shape, strict=True)
+            )
+            chosen = np.zeros(mask.shape, bool)
+            chosen[here] = True
+            slab = g.take(piece, source[here])
+            result = g.where(chosen, slab + result if (filled & chosen).any() else slab, result)
+            filled = filled | chosen
     return result
+
+
+def _choice_in_each_row(node: Node) -> Node | None:
+    """x[i, choice[i]] among a few columns, as a masked sum that fuses with what computes x."""
+    (x,), index = node.args, node.attr
+    if index.table is None or len(x.shape) < 2 or x.op == "input":
+        return None
+    columns = x.shape[-1]
+    if columns > _MOST_SLABS or index.size * columns != x.size:
+        return None
+    rows, choices = np.divmod(index.array.ravel(), columns)
+    if not np.array_equal(rows, np.arange(index.size)):
+        return None
+    if x.op == "log":
+        return g.log(g.take(x.args[0], index))
+    chosen = (choices[:, None] == np.arange(columns)).reshape(x.shape)
+    return g.reshape(g.total(g.where(chosen, x, 0.0), [-1]), node.shape)
 
 
 def _gather(node: Node) -> Node | None:
@@ -195,7 +216,7 @@ STRUCTURE: dict[str, list[Rule]] = {
     **{op: [_before_broadcast, _before_repeating] for op in ELEMENTWISE},
     "const": [_const],
     "expand": [_expand],
-    "take": [_take],
+    "take": [_take, _choice_in_each_row],
     "assemble": [_merge_pieces, _as_selection],
     "gather": [_gather],
     "scatter": [_scatter],
