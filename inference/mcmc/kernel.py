@@ -10,7 +10,7 @@ import numpy as np
 
 from inference.mcmc.layout import CHAIN, DONE, STATISTIC_COUNT, STOPPED, Record
 from inference.mcmc.leapfrog import evaluate, point
-from inference.mcmc.simd import doubles, native, offset
+from inference.mcmc.simd import OPTIONS, doubles, native, offset
 from inference.mcmc.transition import transition
 from inference.mcmc.warmup import adapt, depth_cap
 
@@ -65,7 +65,7 @@ def _compile() -> Callable[[np.ndarray, int], int]:
         return DONE
 
     signature = numba.int64(numba.from_dtype(CHAIN)[::1], numba.int64)
-    function = numba.njit(nogil=True, _nrt=False, no_cfunc_wrapper=True)(advance)
+    function = numba.njit(nogil=True, **OPTIONS)(advance)
     # Numba raises when neither the package's folder nor the user's cache folder can be written.
     with contextlib.suppress(RuntimeError):
         function.enable_caching()

@@ -13,6 +13,7 @@ from inference.mcmc.simd import (
     add_multiple,
     dot,
     inlined,
+    keep_small,
     load,
     native,
     offset,
@@ -48,6 +49,7 @@ def row_range(matrix: Matrix, start: int, count: int) -> Matrix:
 @native
 def multiply(out: Matrix, left: Matrix, right: Matrix, transpose_left: bool) -> None:
     """`out = left right`, or `left' right`. `out` and `right` give the sizes."""
+    keep_small()
     across, along = (1, left.width) if transpose_left else (left.width, 1)
     last, width = out.rows - 1, out.width
     # A tall `right` is read a block of rows at a time, which stays in cache.
@@ -74,6 +76,7 @@ def multiply(out: Matrix, left: Matrix, right: Matrix, transpose_left: bool) -> 
 
 @native
 def transpose(out: Matrix, matrix: Matrix) -> None:
+    keep_small()
     for i in range(out.rows):
         for j in range(out.width):
             out.data[i * out.width + j] = (
@@ -84,6 +87,7 @@ def transpose(out: Matrix, matrix: Matrix) -> None:
 @native
 def cholesky(matrix: Matrix, ridge: float) -> None:
     """Overwrite a covariance C with the upper triangle R for which `R'R = C + ridge I`."""
+    keep_small()
     for i in range(matrix.rows):
         current = row(matrix, i)
         for k in range(i):
@@ -98,6 +102,7 @@ def cholesky(matrix: Matrix, ridge: float) -> None:
 @native
 def orthonormalise(matrix: Matrix) -> None:
     """Gram-Schmidt on the rows. A row that depends on earlier ones becomes zero."""
+    keep_small()
     width = matrix.width
     for i in range(matrix.rows):
         current = row(matrix, i)
@@ -114,6 +119,7 @@ def orthonormalise(matrix: Matrix) -> None:
 @native
 def rotate_to_singular_vectors(matrix: Matrix) -> None:
     """Overwrite `U S V'` with `S V'`, by one-sided Jacobi rotations (Hestenes 1958)."""
+    keep_small()
     width = matrix.width
     for _ in range(_MAX_SWEEPS):
         converged = True

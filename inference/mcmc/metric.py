@@ -31,6 +31,7 @@ from inference.mcmc.simd import (
     dot,
     doubles,
     inlined,
+    keep_small,
     load,
     native,
     offset,
@@ -62,6 +63,7 @@ def _fit_diagonal(chain: Record, data: Matrix, training: int) -> None:
 
     Its rows are: training draws, training gradients, held-out draws, held-out gradients.
     """
+    keep_small()
     width, count, scale = chain.width, data.rows >> 1, doubles(chain.scale)
     sums = doubles(chain.vectors)  # means of draws and gradients, then sums of squares
     squares = offset(sums, 2 * width)
@@ -123,6 +125,7 @@ def steps_per_fit(chain: Record, dimension: int, count: int) -> float:
 @native
 def _affordable_subspace(chain: Record, count: int) -> int:
     """The dimension of the largest subspace that can be searched within the budget."""
+    keep_small()
     best = chain.subspace if chain.metric != DIAGONAL else 0  # never lose what has paid off
     for dimension in range(best + 1, chain.max_subspace + 1):
         is_useful = dimension == chain.size or (dimension % LANES == 0 and dimension <= count)
@@ -139,6 +142,7 @@ def _find_subspace(
 
     Where the posterior is already white, a gradient is minus its draw and their noise cancels.
     """
+    keep_small()
     fill_normal(chain, projected.data, 2 * training * projected.width)
     for _ in range(_POWER_ITERATIONS + 1):
         gradients = row(projected, training)
@@ -157,6 +161,7 @@ def _solve_covariance(data: Matrix, training: int, out: Matrix) -> None:
     `G X' = U D V'`, the solution is `S = F'F` for `F = D^(-1/2) V' X`. Three matrices after `out`
     serve as scratch.
     """
+    keep_small()
     size, width = out.rows, out.width
     first = row_range(out, size, size)
     second = row_range(out, 2 * size, size)
@@ -184,6 +189,7 @@ def _solve_covariance(data: Matrix, training: int, out: Matrix) -> None:
 @native
 def _confirm_stretches(directions: Matrix, held_out: Matrix, stretches: Pointer) -> None:
     """Normalise the directions; give each the stretch that both parts of the data support."""
+    keep_small()
     width, count = directions.width, held_out.rows >> 1
     for j in range(directions.rows):
         direction = row(directions, j)
@@ -206,6 +212,7 @@ def _choose_directions(chain: Record, stretches: Pointer, count: int) -> None:
     uncorrected (Langmore et al., arXiv 1905.09813). Each choice keeps the stretches outside an
     interval around 1.
     """
+    keep_small()
     step = _step_cost(chain)
     best = math.inf
     if chain.size <= chain.max_subspace:
@@ -242,6 +249,7 @@ def _choose_directions(chain: Record, stretches: Pointer, count: int) -> None:
 @native
 def _install(chain: Record, directions: Matrix, stretches: Pointer, scratch: Pointer) -> None:
     """Store the stretched directions in the form that the leapfrog step applies."""
+    keep_small()
     width, weights = chain.width, doubles(chain.weights)
     basis = Matrix(doubles(chain.basis), chain.size, width)
     rank = 0
@@ -269,6 +277,7 @@ def _install(chain: Record, directions: Matrix, stretches: Pointer, scratch: Poi
 @native
 def fit_metric(chain: Record, count: int) -> None:
     """Fit the metric to the last `count` recorded draws."""
+    keep_small()
     width, training = chain.width, count - (count >> 2)
     data = Matrix(doubles(chain.fit_space), 2 * count, width)
     _fit_diagonal(chain, data, training)

@@ -1,6 +1,9 @@
 """`sample`: NUTS on a Pyro program, from its arguments to an ArviZ result."""
 
+import importlib
+import itertools
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -23,6 +26,7 @@ from inference.mcmc.threads import Job, Outcome, run_here
 from inference.program import ModelError, Potential
 from inference.results import check_labels, to_arviz
 
+_LONG_RUN_REPORTS = 40  # of progress; native chains give about twenty a second
 _DEFAULTS = {"warmup": 1000, "chains": 4, "target_accept": 0.8, "max_depth": 10, "seed": None}
 
 
@@ -222,10 +226,15 @@ def _run(
 
     settings = saved.settings
     total = sum(max(0, settings.warmup - job.state.iteration) + job.draws for job in jobs)
+    # In a long run ArviZ loads on the side, so that the result comes at once, also after Ctrl-C.
+    preload = threading.Thread(target=importlib.import_module, args=["arviz"])
+    reports = itertools.count()
     with tqdm(total=total, desc="NUTS", disable=not progress) as bar:
 
         def show(iterations: int) -> None:
             bar.update(iterations - bar.n)
+            if next(reports) == _LONG_RUN_REPORTS:
+                preload.start()
 
         if executor is None:
             return run_here(potential, saved.points, settings, jobs, cores, announce, show)

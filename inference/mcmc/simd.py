@@ -24,12 +24,11 @@ LANES = 8
 Pointer = Any  # a C `double*`
 
 # Plain machine arithmetic: no reference counts, and division by zero follows IEEE 754.
-native: Callable[[Callable], Any] = register_jitable(
-    _nrt=False, error_model="numpy", no_cfunc_wrapper=True
-)
-inlined: Callable[[Callable], Any] = register_jitable(
-    _nrt=False, error_model="numpy", no_cfunc_wrapper=True, forceinline=True
-)
+OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+Decorator = Callable[[Callable], Any]
+native: Decorator = register_jitable(**OPTIONS, forceinline=False)
+inlined: Decorator = register_jitable(**OPTIONS, forceinline=True)
 
 _INT32 = ir.IntType(32)
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
@@ -83,7 +82,7 @@ _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
 
 
-def _instruction(signature: Any) -> Callable[[Callable], Any]:
+def _instruction(signature: Any) -> Decorator:
     """Turn `emit(builder, *operands)` into a function that Numba code can call."""
 
     def define(emit: Callable) -> Any:
@@ -160,6 +159,13 @@ def call_density(builder: Any, address: Any, *pointers: Any) -> Any:
     """Call `int32 f(double* position, double* value, double* gradient, double* workspace)`."""
     function = ir.FunctionType(_INT32, [pointer.type for pointer in pointers])
     return builder.call(builder.inttoptr(address, function.as_pointer()), pointers)
+
+
+@_instruction(types.none())
+def keep_small(builder: Any) -> None:
+    """Ask LLVM not to inline or unroll the calling function, which would only slow compiling."""
+    builder.function.attributes.add("noinline")
+    builder.function.attributes.add("optsize")
 
 
 @inlined
