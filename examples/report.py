@@ -41,6 +41,4 @@ def save_losses(losses: np.ndarray, title: str, path: Path) -> None:
     figure, axis = plt.subplots(figsize=(6, 3.5))
     axis.plot(losses, linewidth=0.7)
     axis.set(title=title, xlabel="step", ylabel="negative ELBO")
-    low, high = np.min(losses), max(np.quantile(losses, 0.99), losses[0])
-    axis.set_ylim(low - 0.03 * (high - low), high)  # rare spikes would flatten the curve
     save(figure, path)
