@@ -15,7 +15,7 @@ from inference.program.errors import ModelError
 from inference.program.inspection import Inspection
 from inference.program.run import Run
 from inference.program.scopes import PYRO_LOCK
-from inference.program.sites import Message, Site, is_plate, value_shape, weigh
+from inference.program.sites import Message, Site, entry_mask, is_plate, value_shape, weigh
 from inference.program.transforms import base_support, bijection
 
 _MOST_AXES = 25
@@ -234,10 +234,14 @@ class EnumeratedRun(DensityRun):
         self.variables[site.name] = Variable(site.name, states, padding + site.batch_shape)
         self._names[msg["infer"]["_dim_to_id"][dim]] = site.name
         log_prob = msg["fn"].log_prob(value)
-        if site.kept is not None:
-            # A masked entry counts once, not once for each state.
-            log_prob = torch.where(site.kept, log_prob, -math.log(states))
-            msg = {**msg, "mask": None}
+        # As in Pyro, poutine.mask leaves an entry its distribution, which later sites may rely on
+        # and which sums to one if none does. The distribution's own mask makes it uniform.
+        msg = {**msg, "mask": None}
+        scored = entry_mask(msg)
+        if scored is not True:
+            events = (0,) * len(msg["fn"].event_shape) if isinstance(scored, Tensor) else ()
+            scored = torch.as_tensor(scored, device=log_prob.device)[..., *events]
+            log_prob = torch.where(scored, log_prob, -math.log(states))
         self.add(msg, log_prob)
         return value
 

@@ -76,6 +76,7 @@ class Dependence:
         # Holding each tensor keeps its id from being reused.
         self._sources: dict[int, tuple[Tensor, int]] = {}
         self.branches = False
+        self.overwrites = False
         self.bytes = 0
 
     def mark(self, tensor: Tensor, sources: int) -> None:
@@ -138,11 +139,13 @@ class Dependence:
                     )
         elif writes_in_place(name):
             written = args[2:] if name == "__setitem__" else args[1:]
+            if self.of_all(args) & (CONTINUOUS | PARAMETER) and is_user_code(calling_frame()):
+                self.overwrites = True
             if not any(
                 t.is_floating_point() and self.of(t) & CONTINUOUS for t in tensors_in(written)
             ):
                 return
-            if self.of(first) & DETACHED_ALIAS:
+            if self.of(first) & DETACHED_ALIAS and is_user_code(calling_frame()):
                 raise _refuse(
                     "a latent is written into a tensor's `.data`, which cuts its gradient. Use "
                     "the latent directly, or make the weight a pyro.nn.PyroSample."

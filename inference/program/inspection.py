@@ -137,6 +137,7 @@ def inspect_model(
         values=probe.repaired_values,
         operations=operations,
         fill_nan=fill_nan,
+        overwrites=probe.mode.dependence.overwrites,
         only_dtypes=not (branches or fill_nan or probe.mode.stacked),
         only_between_sites=not (fill_nan or probe.repaired_in_sites),
     )

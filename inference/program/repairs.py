@@ -1,6 +1,7 @@
 """Make torch calls mean what a model's author meant, whatever the dtypes of the data."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
@@ -274,6 +275,7 @@ class Repairs:
         values: Observed values must be made floats, or replaced where masked.
         operations: Torch calls must be intercepted, which slows each by some microseconds.
         fill_nan: Covariates hold NaN in rows that are masked.
+        overwrites: The model writes in place, perhaps over values that a gradient needs.
         only_dtypes: No intercepted call needs to know what depends on a latent.
         only_between_sites: Scoring a site makes no call that needs repair.
     """
@@ -282,6 +284,7 @@ class Repairs:
     values: bool = False
     operations: bool = False
     fill_nan: bool = False
+    overwrites: bool = False
     only_dtypes: bool = False
     only_between_sites: bool = False
 
@@ -291,21 +294,32 @@ class Repairs:
             return None
         return RepairMode(self.dtype, self.fill_nan, follow=not self.only_dtypes)
 
+    def saving(self) -> AbstractContextManager[Any]:
+        """Makes autograd save copies, so that `x[t] = f(x[t - 1])` has a gradient."""
+        if not (self.overwrites and torch.is_grad_enabled()):
+            return nullcontext()
+        return torch.autograd.graph.saved_tensors_hooks(_snapshot, lambda tensor: tensor)
+
     def __call__(self, model: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap `model` for use under any Pyro handlers; unchanged if it needs no repair."""
-        if not (self.values or self.operations):
+        if not (self.values or self.operations or self.overwrites):
             return model
 
         @wraps(model, updated=())
         def repaired(*args: Any, **kwargs: Any) -> Any:
             mode = self.mode()
-            with _RepairMessenger(self.dtype, mode):
+            with _RepairMessenger(self.dtype, mode), self.saving():
                 if mode is None:
                     return model(*args, **kwargs)
                 with mode:
                     return model(*args, **kwargs)
 
         return repaired
+
+
+def _snapshot(tensor: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunction():
+        return tensor.detach().clone()
 
 
 class _RepairMessenger(Messenger):

@@ -47,6 +47,7 @@ class Run(Messenger):
     def run(self) -> None:
         """Call the model, leaving no trace in any global state but the random streams."""
         with model_scope(self.dtype, self.validate), ExitStack() as self.cleanup, self:
+            self.cleanup.enter_context(self.program.repairs.saving())
             if self.mode is not None:
                 self.cleanup.enter_context(self.mode)
             self.program.model(*self.program.args, **self.program.kwargs)

@@ -6,18 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributions import (
+    Beta,
     ComposeTransform,
     ExpTransform,
     Independent,
     Transform,
     TransformedDistribution,
+    Uniform,
     VonMises,
     biject_to,
     constraints,
 )
 from torch.distributions.transforms import identity_transform
+from torch.nn.functional import logsigmoid
 
 _EXP = ExpTransform()
+_INTERVALS = constraints.interval, constraints.half_open_interval
 
 
 def base_support(fn: Any) -> Any:
@@ -64,13 +68,47 @@ def bijection(fn: Any) -> Transform:
         return _TriangleTransform(square=False)
     if support is constraints.positive_definite or support is constraints.positive_semidefinite:
         return _TriangleTransform(square=True)
-    return biject_to(support)
+    if isinstance(fn, Uniform | Beta) or not isinstance(support, _INTERVALS):
+        return biject_to(support)
+    return _IntervalTransform(support.lower_bound, support.upper_bound)
 
 
 def unconstrained_shape(transform: Transform, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Shape of the input that `transform` maps to `shape`."""
     # Elementwise transforms would work this out with torch.broadcast_shapes, which loads SymPy.
     return tuple(shape if transform.codomain.event_dim == 0 else transform.inverse_shape(shape))
+
+
+class _IntervalTransform(Transform):
+    """Onto an interval whose ends may be infinite, entry by entry, as in truncations and tails."""
+
+    domain = constraints.real
+    codomain = constraints.real
+    bijective = True
+
+    def __init__(self, lower: Tensor | float, upper: Tensor | float) -> None:
+        super().__init__()
+        lower, upper = torch.as_tensor(lower), torch.as_tensor(upper)
+        self.below, self.above = lower > -math.inf, upper < math.inf
+        # Finite stand-ins keep the gradients of the unused cases finite.
+        self.lower, self.upper = lower.where(self.below, 0.0), upper.where(self.above, 0.0)
+        self.width = (self.upper - self.lower).where(self.below & self.above, 1.0)
+
+    def _choose(self, both: Tensor, lower: Tensor, upper: Tensor, neither: Tensor) -> Tensor:
+        return both.where(self.above, lower).where(self.below, upper.where(self.above, neither))
+
+    def _call(self, x: Tensor) -> Tensor:
+        distance = x.where(self.below != self.above, 0.0).exp()
+        inside = self.lower + self.width * x.sigmoid()
+        return self._choose(inside, self.lower + distance, self.upper - distance, x)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        from_lower, from_upper = (y - self.lower).log(), (self.upper - y).log()
+        return self._choose(from_lower - from_upper, from_lower, from_upper, y)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        inside = self.width.log() + logsigmoid(x) + logsigmoid(-x)
+        return self._choose(inside, x, x, torch.zeros_like(x))
 
 
 class _TriangleTransform(Transform):

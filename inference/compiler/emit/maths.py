@@ -7,6 +7,7 @@ are accurate to about 1e-14 or better. The rest call the C library or SciPy lane
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any, cast
 
 import numpy as np
 
@@ -213,9 +214,8 @@ def _erfcx_coefficients() -> list[float]:
         x = _ERFCX_CENTRE * (1 + t) / (1 - t)
         return (1 + 2 * x) * erfcx(x)
 
-    return list(
-        np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(target, 23))
-    )
+    series = np.polynomial.Chebyshev.interpolate(cast(Any, target), 23)
+    return np.polynomial.chebyshev.cheb2poly(series.coef).tolist()
 
 
 def _upper_tail(x: Value) -> Value:
