@@ -1,10 +1,11 @@
 """Inference for any Pyro program: compiled NUTS, variational fits and prediction."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from inference import imports
+
 if TYPE_CHECKING:
-    from inference.mcmc import NUTS, sample
+    from inference.mcmc import NUTS, ConvergenceWarning, FallbackWarning, sample
     from inference.program import ModelError, make_log_joint_fn
     from inference.results import log_likelihood, predict, prior_predictive
     from inference.variational import ELBO, combine_guides, fit, load
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 __all__ = [
     "ELBO",
     "NUTS",
+    "ConvergenceWarning",
+    "FallbackWarning",
     "ModelError",
     "combine_guides",
     "fit",
@@ -25,7 +28,7 @@ __all__ = [
 
 # Each engine is imported on first use, so that a variational fit never pays for Numba.
 _SUBPACKAGES = {
-    "mcmc": ("NUTS", "sample"),
+    "mcmc": ("NUTS", "ConvergenceWarning", "FallbackWarning", "sample"),
     "program": ("ModelError", "make_log_joint_fn"),
     "results": ("log_likelihood", "predict", "prior_predictive"),
     "variational": ("ELBO", "combine_guides", "fit", "load"),
@@ -35,7 +38,7 @@ _SUBPACKAGES = {
 def __getattr__(name: str) -> Any:
     for subpackage, names in _SUBPACKAGES.items():
         if name in names:
-            return getattr(import_module(f"inference.{subpackage}"), name)
+            return getattr(imports.load(f"inference.{subpackage}"), name)
     raise AttributeError(f"module 'inference' has no attribute {name!r}")
 
 

@@ -21,6 +21,7 @@ from inference.compiler.record import record
 
 LogDensity = Callable[[Tensor], Tensor]
 
+_MOST_BRANCHES = 8
 _NUDGE = 1e-13
 _SATURATED_TOLERANCE = 0.1
 
@@ -38,6 +39,7 @@ class CompiledDensity:
         self._workspace = code.new_workspace()
         self.address = code.address
         self.cost = code.cost
+        self.calls_blas = code.calls_blas
 
     def new_workspace(self) -> np.ndarray:
         """Scratch memory; each thread needs its own."""
@@ -55,15 +57,17 @@ class CompiledDensity:
 def compile_density(log_density: LogDensity, points: Sequence[Tensor]) -> CompiledDensity:
     """Compile a map from a float64 vector to a scalar, and compare it with torch at `points`.
 
-    Each Python branch that one of the points takes is compiled. Raises `Unsupported` if the
+    The first eight Python branches that the points take are compiled. Raises `Unsupported` if the
     function cannot be compiled, or if the comparison fails.
     """
     if points[0].device.type != "cpu":
         raise Unsupported(f"the model is on {points[0].device}")
     code = _compile_branch(log_density, points[0], None)
+    branches = 1
     for point in points:
-        if CompiledDensity(code).value_and_gradient(point.numpy()) is None:
-            code = _compile_branch(log_density, point, code)
+        is_new = CompiledDensity(code).value_and_gradient(point.numpy()) is None
+        if is_new and branches < _MOST_BRANCHES:
+            code, branches = _compile_branch(log_density, point, code), branches + 1
         if not _matches_torch(CompiledDensity(code), log_density, point):
             raise Unsupported("the compiled density or its gradient differs from torch's")
     return CompiledDensity(code)

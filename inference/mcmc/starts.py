@@ -109,4 +109,8 @@ def check_points(potential: Potential, states: Sequence[ChainState], seed: int) 
             points.append(point)
         else:
             radius /= 2
+    # The compiler learns a Python branch only from a point that takes it.
+    if potential.inspection.branches:
+        others = [_candidate(potential, radius, rng).cpu().numpy() for radius in (2.0, None) * 16]
+        points += itertools.compress(others, log_densities(potential, others) > -math.inf)
     return np.array(points or starts)

@@ -3,10 +3,13 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
+from inference import imports
 from inference.mcmc.density import Density, model_density
 from inference.mcmc.state import ChainState, Run, Settings
 from inference.program import Potential
@@ -38,7 +41,10 @@ def drive(
 ) -> None:
     """Run the chains and serve their requests. However this ends, they have all stopped."""
     density.reopen()
-    with ThreadPoolExecutor(threads, "chain") as pool:
+    # Chains would fight over BLAS's threads. The rule ignores `threads`, so that draws do too.
+    shares_blas = len(chains) > 1 and density.compiled is not None and density.compiled.calls_blas
+    limits = threadpool_limits(1, "blas") if shares_blas else nullcontext()
+    with limits, ThreadPoolExecutor(threads, "chain") as pool:
         try:
             futures = [pool.submit(chain.run) for chain in chains]
             for future in futures:
@@ -66,13 +72,12 @@ def run_here(
 ) -> Outcome:
     """Compile the model and run the jobs. Ctrl-C ends them early and keeps what is finished."""
     started = time.perf_counter()
-    from inference.mcmc.chain import Chain  # loads Numba, and the sampler from its cache
-
+    native = imports.load("inference.mcmc.chain")  # Numba, and the sampler from its cache
     density, reason = model_density(potential, points)
     if reason is not None:
         on_fallback(reason)
     compiled = time.perf_counter()
-    chains = [Chain(density, job.state, settings, job.draws) for job in jobs]
+    chains = [native.Chain(density, job.state, settings, job.draws) for job in jobs]
     before, interrupted = sum(job.state.iteration for job in jobs), False
     try:
         drive(

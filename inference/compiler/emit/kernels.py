@@ -22,6 +22,7 @@ _Combine = Callable[[Value, Value], Value]
 # A running product is moved into the sum of logarithms before it leaves this range.
 _PRODUCT_RANGE = 1e-290, 1e290
 _LONGEST_PAIRED_BODY = 80
+_MOST_WRITTEN_OUT = 8
 
 
 def _combiner(node: Node) -> tuple[_Combine, float]:
@@ -45,7 +46,7 @@ def _across_lanes(node: Node, value: Value) -> Value:
 
 
 def _log(x: Value) -> Value:
-    return x.code.outlined("lanes.log", lambda x: maths.elementwise("log", [x]), x)
+    return maths.elementwise("log", [x], compact=True)
 
 
 def _destinations(task: Task) -> dict[Coordinates, list[Coordinates]]:
@@ -173,6 +174,8 @@ class Kernels:
         accumulators: dict[tuple[Task, Coordinates], _Accumulator],
     ) -> None:
         values = _Values(at, {task.node for task in tasks if task.slots is None})
+        long = sum(len(_destinations(task)) for task in tasks if task.node.op in maths.LONG)
+        compact = long > (_MOST_WRITTEN_OUT if at.width == at.block else 2)
         products = []
         for task in tasks:
             node = task.node
@@ -186,7 +189,8 @@ class Kernels:
                     flat = values.get(node.args[1], key).real()
                     value = at.load(at.computed_address(self._plan.dense[node.args[0]], flat))
                 elif task.slots is None and node.op not in g.REDUCTIONS:
-                    value = maths.elementwise(node.op, [values.get(arg, key) for arg in node.args])
+                    args = [values.get(arg, key) for arg in node.args]
+                    value = maths.elementwise(node.op, args, compact)
                 else:
                     terms = [values.product(task.operands, point) for point in points]
                     if node.op == "sum_log" and (task, key) in accumulators:

@@ -72,6 +72,9 @@ class MachineCode:
         self.workspace_size: int = max(
             buffers.workspace_size, falls_back_on.workspace_size if falls_back_on else 0
         )
+        self.calls_blas: bool = module.calls_blas or bool(
+            falls_back_on and falls_back_on.calls_blas
+        )
         self.cost = estimated_cycles(outputs)
         pointers = [ctypes.c_void_p] * (len(inputs) + len(outputs) + 1)
         self.call = ctypes.CFUNCTYPE(ctypes.c_int32, *pointers)(self.address)

@@ -296,8 +296,17 @@ _ON_TRUTHS: dict[str, Callable[..., Value]] = {
 }
 
 
-def elementwise(op: str, args: Sequence[Value]) -> Value:
-    """One primitive of the graph. Comparisons give truth values, which convert on use."""
+# Dozens of instructions each, wherever they are written out.
+LONG = ("exp", "expm1", "log", "log1p", "tanh")
+
+
+def elementwise(op: str, args: Sequence[Value], compact: bool = False) -> Value:
+    """One primitive of the graph. Comparisons give truth values, which convert on use.
+
+    With `compact`, a long one is a call: slower to run, but compiled only once.
+    """
+    if compact and op in LONG and args[0].width > 1:
+        return _outlined(op, _ON_REALS[op])(args[0].real())
     if op == "where":
         return args[0].truth().select(args[1].real(), args[2].real())
     if op in _ON_TRUTHS:

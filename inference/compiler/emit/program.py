@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from inference.compiler.emit.buffers import Buffers
-from inference.compiler.emit.builder import Function, Module, absolute_address
+from inference.compiler.emit.builder import REAL, Function, Module, absolute_address
 from inference.compiler.emit.kernels import Kernels
 from inference.compiler.emit.routines import copy, emit_routine
 from inference.compiler.ir.graph import Node
@@ -13,6 +13,7 @@ ENTRY = "run"
 
 # LLVM's time is superlinear in the length of a function, so long programs are cut into parts.
 _LONGEST_FUNCTION = 2500
+_LARGEST_IN_REGISTERS = 16
 
 
 def emit_program(
@@ -73,13 +74,20 @@ def _emit_scan(
     size, plan = loop.state.size, schedule([loop.update])
     first, *inputs = (buffers.pointer(code, operand) for operand in operands)
     states = buffers.pointer(code, node)
+    # Small values get stack slots, which become registers: each step waits for the one before.
+    for small in (loop.state, *sorted(plan.stored, key=lambda stored: stored.serial)):
+        if small.size <= _LARGEST_IN_REGISTERS:
+            buffers.bind(small, code.array(REAL, small.size))
+    state = buffers.pointer(code, loop.state)
     copy(code, first, code.pointer(states, size * loop.steps * loop.reverse), size)
+    copy(code, first, state, size)
     with code.loop(loop.steps) as count:
         step = (loop.steps - 1) - count if loop.reverse else count
-        buffers.bind(loop.state, code.pointer(states, (step + int(loop.reverse)) * size))
-        buffers.bind(plan.outputs[0], code.pointer(states, (step + int(not loop.reverse)) * size))
         for inner, pointer, varies in zip(loop.inputs, inputs, loop.varies, strict=True):
             buffers.bind(inner, code.pointer(pointer, step * inner.size) if varies else pointer)
         kernels = Kernels(plan, buffers, lanes)
         for tasks in plan.kernels:
             _emit_kernel(code, buffers, plan, kernels, tasks, lanes)
+        update = buffers.pointer(code, plan.outputs[0])
+        copy(code, update, code.pointer(states, (step + int(not loop.reverse)) * size), size)
+        copy(code, update, state, size)

@@ -34,6 +34,7 @@ def _call(code: Function, library: str, name: str, *args: str | bytes | int | fl
         return code.variable(code.constant(number, 1, kind))
 
     pointers = ", ".join(f"ptr {reference(arg)}" for arg in args)
+    code.module.calls_blas = True
     code.emit(f"call void {linear_algebra(library, name)}({pointers})")
 
 
