@@ -11,7 +11,7 @@ from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
 from pyro_models.arrays import as_float_tensor, to_tensor
-from pyro_models.rv.axes import count_event_axes, site_shape
+from pyro_models.rv.axes import check_value_shape, site_distribution
 from pyro_models.rv.random_variable import RandomVariable
 
 # Marks, in a site's `infer` dictionary, how many batch axes were turned into event axes.
@@ -68,14 +68,14 @@ def random_variable(
     sample_shape = torch.Size(sample_shape)
     if value is not None:
         value = as_value(value, distribution)
-    shape = site_shape(name, distribution, sample_shape, value)
     if name is not None and am_i_wrapped():
-        event_axes = count_event_axes(name, distribution, shape, value)
-        site = distribution if shape == distribution.batch_shape else distribution.expand(shape)
+        site, event_axes = site_distribution(name, distribution, sample_shape, value)
         infer = {**(infer or {}), WRAPPED_AXES: event_axes}
         value = pyro.sample(name, site.to_event(event_axes), obs=value, infer=infer)  # type: ignore[arg-type]
     elif value is None:
         value = distribution(sample_shape)
+    else:
+        check_value_shape(name, sample_shape + distribution.shape(), value)
     return RandomVariable.wrap(value, distribution, name)
 
 

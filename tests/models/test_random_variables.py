@@ -186,3 +186,17 @@ def test_sample_sums_out_a_discrete_variable():
     odds = [stats.multivariate_normal([m] * 3, np.eye(3) + 1).pdf(y + 0.5) for m in (0, 2)]
     expected = 0.3 * odds[1] / (0.7 * odds[0] + 0.3 * odds[1])
     assert result.posterior["shift"].mean() == pytest.approx(expected, abs=0.06)  # four errors
+
+
+def test_data_outside_a_plate_has_a_log_likelihood_for_each_row():
+    def model(y=None):
+        rv.Normal(rv.Normal(0.0, 1.0, name="mu"), 2.0, sample_shape=[4], value=y, name="y")
+
+    y = np.arange(4.0)
+    post = inference.fit(model, None, y, steps=2, progress=False).sample(draws=5)
+    expected = stats.norm(post.posterior["mu"].values[..., None], 2).logpdf(y)
+    for scores in (
+        inference.log_likelihood(model, post, y),
+        inference.log_likelihood(condition(y=y)(model), post),
+    ):
+        np.testing.assert_allclose(scores.log_likelihood["y"], expected, rtol=1e-5)
