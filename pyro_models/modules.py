@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from pyro.params import param_with_module_name
 from pyro.poutine.runtime import am_i_wrapped, effectful
 from torch import Tensor, nn
 
@@ -35,8 +36,14 @@ def register_parameters(module: nn.Module, name: str, exclude: str | None = None
     if not am_i_wrapped():
         return
     for path, parameter in module.named_parameters(remove_duplicate=False):
-        if parameter.requires_grad and path.partition(".")[0] != exclude:
-            param(f"{name}.{path}", parameter)
+        trainable = parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+        if trainable and path.partition(".")[0] != exclude:
+            register_parameter(parameter, name, path)
+
+
+def register_parameter(parameter: nn.Parameter, module_name: str, path: str) -> None:
+    """Name it as ``pyro.module`` would, so that predictions lend it the value in their result."""
+    param(param_with_module_name(module_name, path), parameter)
 
 
 @contextmanager

@@ -9,10 +9,11 @@ import pyro.distributions as dist
 import scipy.sparse
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 import inference
 from pyro_models.arrays import as_float_tensor, check_width, refuse_entries
-from pyro_models.modules import evaluating, register_parameters
+from pyro_models.modules import evaluating, register_parameter, register_parameters
 from pyro_models.vae.networks import Decoder, Encoder
 
 LIKELIHOODS = ("bernoulli", "normal")
@@ -45,8 +46,6 @@ class VariationalAutoencoder(nn.Module):
 
     prior_loc: Tensor
     prior_scale: Tensor
-    data_loc: Tensor
-    data_scale: Tensor
     standardized: Tensor
 
     def __init__(
@@ -75,13 +74,19 @@ class VariationalAutoencoder(nn.Module):
         self.register_buffer("prior_scale", scale)
         if likelihood == "normal":
             self.log_noise = nn.Parameter(torch.zeros(input_dim))
-            self.register_buffer("data_loc", torch.zeros(input_dim))
-            self.register_buffer("data_scale", torch.ones(input_dim))
+            # Frozen parameters rather than buffers, so that they travel in a fit's results.
+            self.data_loc = nn.Parameter(torch.zeros(input_dim), requires_grad=False)
+            self.data_scale = nn.Parameter(torch.ones(input_dim), requires_grad=False)
             self.register_buffer("standardized", torch.tensor(False))
+        if any(map(nn.parameter.is_lazy, self.parameters())):
+            self.reconstruct(torch.zeros(2, input_dim))  # gives lazy layers their shapes
 
     def model(self, x: Any = None, rows: int = 1) -> Tensor:
         """The Pyro model. It observes ``x`` or, without it, generates ``rows`` rows."""
         register_parameters(self, "vae", exclude="encoder")
+        if self.likelihood == "normal":
+            register_parameter(self.data_loc, "vae", "data_loc")
+            register_parameter(self.data_scale, "vae", "data_scale")
         if x is not None:
             x = self._observations(x)
         with pyro.plate("data", rows if x is None else len(x), dim=-1):
@@ -102,6 +107,11 @@ class VariationalAutoencoder(nn.Module):
         The first fit of a normal likelihood records each feature's mean and spread, so that the
         networks see standardised data; results stay in the data's units.
         """
+        if isinstance(data, DataLoader):
+            raise TypeError(
+                "fit takes an array. For a DataLoader, call "
+                "inference.fit(vae.model, vae.guide, loader=loader)."
+            )
         if binarize:
             if self.likelihood != "bernoulli":
                 raise ValueError("binarize=True is for likelihood='bernoulli'.")

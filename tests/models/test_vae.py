@@ -186,3 +186,27 @@ def test_a_saved_fit_loads_into_a_new_model(tmp_path):
     vae.fit(BINARY * 9, steps=5, progress=False).save(tmp_path / "fit")
     inference.load(tmp_path / "fit", fresh.model, fresh.guide)
     assert torch.equal(fresh.sample(3, seed=1), vae.sample(3, seed=1))
+
+
+@pytest.mark.parametrize("likelihood", ["bernoulli", "normal"])
+def test_a_result_scores_with_its_own_weights(likelihood):
+    vae, fresh = (VariationalAutoencoder(12, [], 2, likelihood=likelihood) for _ in range(2))
+    post = vae.fit(BINARY, steps=5, progress=False).sample(draws=3)
+    expected = vae.decode(post.posterior["z"].values).log_prob(BINARY).detach()
+    vae.fit(BINARY, steps=10, lr=0.1, progress=False)
+    for other in (vae, fresh):
+        before = copy.deepcopy(other.state_dict())
+        scores = inference.log_likelihood(other.model, post, BINARY).log_likelihood["x"]
+        np.testing.assert_allclose(scores, expected, rtol=1e-5)
+        torch.testing.assert_close(other.state_dict(), before)
+
+
+@pytest.mark.parametrize("likelihood", ["bernoulli", "normal"])
+def test_lazy_layers_train(likelihood):
+    decoder = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.LazyLinear(12))
+    vae = VariationalAutoencoder(12, [], 2, decoder=decoder, likelihood=likelihood)
+    before = decoder[0].weight.clone()
+    SVI(vae.model, vae.guide, pyro.optim.Adam({}), Trace_ELBO()).step(BINARY)
+    assert not torch.equal(decoder[0].weight, before)
+    losses = vae.fit(BINARY, steps=60, lr=0.02, progress=False, seed=0).losses
+    assert losses[-10:].mean() < losses[:10].mean()
