@@ -1,10 +1,10 @@
 """Posterior draws from a trained guide."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,8 +36,7 @@ def draw_posterior(
             }
             shapes = {name: site.shape for name, site in sites.items()}
             check_memory(shapes, draws, itemsize=pair.dtype.itemsize)
-            # One at a time: torch's samplers write in place, which vmap does not allow.
-            arrays = map_draws(drawer.draw, [], count=draws, bytes_per_draw=sys.maxsize)
+            arrays = drawer.draw_many(draws)
     observed = {
         name: value
         for name, value in pair.inspection.observed_data.items()
@@ -92,6 +91,31 @@ class _Drawer:
                 "cannot be drawn whole. Name other sites with keep=[...], or turn subsampling off."
             )
         self.frame = next(iter(frames.values()), None)
+
+    def draw_many(self, count: int) -> dict[str, np.ndarray]:
+        guide_sites = self.pair.first_run[1].sites
+        # A guide's own working memory is not traced; allow it several copies of its draws.
+        working = 64 * sum(site["value"].numel() for site in guide_sites.values())
+        if self.needs_model or self.pair.guide_runs_model:
+            working += self.pair.inspection.bytes_per_run
+        arrays = map_draws(
+            self.draw,
+            [],
+            count=count,
+            bytes_per_draw=working,
+            sites=len(guide_sites),
+            random=True,
+            vectorise=self.frame is None and self._draws_with_torch_alone(),
+        )
+        self.draw()  # a flow caches its last draw, which must not be one of vmap's tensors
+        return arrays
+
+    def _draws_with_torch_alone(self) -> bool:
+        """Noise from elsewhere, such as NumPy's, would be shared by a whole chunk of draws."""
+        with torch.random.fork_rng(devices=()):
+            first = self.draw()
+        second = self.draw()
+        return all(torch.equal(first[name], second[name]) for name in first)
 
     def draw(self) -> dict[str, Tensor]:
         if self.frame is None:

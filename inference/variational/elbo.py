@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from inference.program import PYRO_LOCK, ModelError, seeded
-from inference.variational.dependence import unread_draws
+from inference.program.arguments import map_arguments
 from inference.variational.enumeration import Enumeration, needs_enumeration
 from inference.variational.estimator import Estimator
 from inference.variational.pair import Pair
 from inference.variational.row_binding import RowBinding, is_row_bound
 from inference.variational.rows import Batch
+from inference.variational.unread import unread_draws
 
 Loss = Callable[[Batch], Tensor]
 
@@ -35,6 +36,18 @@ def elbo_loss(pair: Pair, batch: Batch, particles: int) -> Loss:
     if particles == 1:
         return one_draw
     return lambda batch: torch.stack([one_draw(batch) for _ in range(particles)]).mean()
+
+
+def _layout(batch: Batch) -> tuple:
+    """Each argument's axes, told apart only as broadcasting does: size one, or longer."""
+    layout = []
+
+    def note(value: Any, label: str) -> Any:
+        layout.append((label, *(size > 1 for size in getattr(value, "shape", ()))))
+        return value
+
+    map_arguments(note, batch.args, batch.kwargs)
+    return tuple(layout)
 
 
 class ELBO(nn.Module):
@@ -71,6 +84,10 @@ class ELBO(nn.Module):
             assert self._loss is not None
             batch = pair.arguments(args, kwargs)
             self._binding.check(batch)
+            if (layout := _layout(batch)) not in self._checked_layouts:
+                with seeded(0), pair.evaluating():
+                    pair.inspect(batch)
+                self._checked_layouts.add(layout)
             # Each call may bring new data, so validation stays as the caller has it.
             default_dtype, known = torch.get_default_dtype(), len(pair.parameters.unconstrained)
             torch.set_default_dtype(pair.dtype)
@@ -115,6 +132,7 @@ class ELBO(nn.Module):
             pair.prepare(batch)
             with pair.scope():
                 self._loss = elbo_loss(pair, batch, self.particles)
+        self._checked_layouts = {_layout(batch)}
         self._binding = RowBinding.to(batch) if is_row_bound(pair, batch) else RowBinding()
         self.programs.extend(set(pair.parameters.owners) - set(self.programs))
         self._register_new_parameters()

@@ -1,6 +1,7 @@
 """The result of a variational fit."""
 
 import copy
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -68,12 +69,24 @@ class Fit:
         """
         if not isinstance(draws, int | np.integer) or draws < 1:
             raise ValueError(f"draws must be a positive integer; got {draws!r}.")
-        if not args and kwargs is None and self._data is not None:
-            args, kwargs = self._data[:2]
+        if not args and kwargs is None:
+            args, kwargs = self._own_arguments()
         with PYRO_LOCK:
             batch = self._pair.arguments(args, kwargs)
             self._binding.check(batch)
             return draw_posterior(copy.copy(self._pair), batch, draws, keep, seed)
+
+    def _own_arguments(self) -> tuple[tuple, dict]:
+        if self._data is not None:
+            return self._data.args, self._data.kwargs
+        try:
+            inspect.signature(self.model).bind()
+        except TypeError as error:
+            raise TypeError(
+                "Pass the model's arguments to sample: a fit that was loaded, or that used a "
+                f"loader or batch_fn, does not hold its data ({error})."
+            ) from None
+        return (), {}
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the parameters, module buffers and losses to one safetensors file."""

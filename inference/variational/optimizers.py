@@ -43,6 +43,7 @@ class _TorchOptimizer:
                 group["lr"] *= rate_factor / self.rate_factor
             self.rate_factor = rate_factor
         self.optimizer.step()
+        self.optimizer.zero_grad()  # it may hold parameters that the programs never register
 
 
 class _PyroOptimizer:

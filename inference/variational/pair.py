@@ -39,6 +39,8 @@ class Pair:
                 f"{type(model).__name__} and {type(guide).__name__}. Pass None for an automatic "
                 "guide."
             )
+        if isinstance(guide, type):
+            raise TypeError(f"Pass a guide, such as {guide.__name__}(model), and not its class.")
         self.given_model, self.plate = model, plate
         self.given_guide: Any = None
         self.parameters = Parameters()

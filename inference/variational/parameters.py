@@ -80,7 +80,7 @@ class Parameters(Messenger):
     def trainable(self) -> list[Tensor]:
         owned = [parameter for module in self.owners for parameter in module.parameters()]
         tensors = dict.fromkeys([*self.unconstrained.values(), *owned])
-        return [tensor for tensor in tensors if tensor.requires_grad]
+        return [t for t in tensors if t.requires_grad and not nn.parameter.is_lazy(t)]
 
     def layer_weights(self) -> set[Tensor]:
         """The weights of ``torch.nn`` layers, which want smaller steps than other parameters."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Independent
 
 from inference.program import ModelError
-from inference.program.sites import is_plate
+from inference.program.sites import is_plate, weigh
 from inference.program.sites import unwrap as unwrap_distribution
 from inference.program.transforms import bijection, unconstrained_shape
 
@@ -133,7 +133,5 @@ def log_prob(site: Site) -> Tensor:
 
 
 def masked(values: Tensor, site: Site) -> Tensor:
-    mask = site["mask"]
-    if mask is None or mask is True:
-        return values
-    return torch.zeros_like(values) if mask is False else torch.where(mask, values, 0.0)
+    """``values`` under the site's mask, without its scale."""
+    return weigh({"scale": 1.0, "mask": site["mask"]}, values)

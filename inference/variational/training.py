@@ -60,11 +60,14 @@ class Training:
         early_stopping = EarlyStopping()
         limit = MAX_STEPS if self.steps is None else self.steps
         history = np.empty(limit)
+        gradients_before = self._gradient_versions()
         with tqdm(total=self.steps, desc="fit", disable=not progress, delay=0.5) as bar:
             for step, batch in enumerate(itertools.islice(self._batches(), limit), 1):
                 factor = annealed_rate(step - 1, limit) if self.anneal else plateaus.rate_factor
                 history[step - 1] = self._step(batch, factor)
                 losses = self.fit.losses = history[:step]
+                if step == 1:
+                    self._warn_of_untrained_modules(gradients_before)
                 if step % 20 == 0:
                     bar.set_postfix_str(f"loss {losses[-20:].mean():.6g}", refresh=False)
                 bar.update()
@@ -82,6 +85,23 @@ class Training:
                         stacklevel=3,
                     )
         early_stopping.restore()
+
+    def _gradient_versions(self) -> dict[Tensor, int]:
+        modules = self.pair.parameters.modules.values()
+        weights = (weight for module in modules for weight in module.parameters())
+        return {weight: weight.grad._version for weight in weights if weight.grad is not None}
+
+    def _warn_of_untrained_modules(self, before: dict[Tensor, int]) -> None:
+        """A gradient that outlives a step belongs to a weight that no optimiser holds."""
+        after = self._gradient_versions()
+        for label, module in self.pair.parameters.modules.items():
+            if any(w in after and after[w] != before.get(w) for w in module.parameters()):
+                name = label.rpartition("/")[2]
+                warnings.warn(
+                    f"The module {name!r} affects the loss but is not trained. Register it with "
+                    f"pyro.module({name!r}, {name}), or freeze it with .requires_grad_(False).",
+                    stacklevel=4,
+                )
 
     def _batches(self) -> Iterator[Batch]:
         while True:
