@@ -47,6 +47,13 @@ class ValuesRun(Run):
         for name in self.pieces:
             if name not in self.values:
                 raise ModelError(f"Site {name!r} is sampled at some points only. {_FIXED_SITES}")
+        self.fill_skipped()
+
+    def fill_skipped(self) -> None:
+        """A deterministic site in a branch that was not taken is NaN."""
+        for name, site in self.sites.items():
+            if site.kind == "deterministic" and name not in self.values:
+                self.values[name] = site.value.new_full(site.shape, math.nan, dtype=self.dtype)
 
     def site(self, msg: Message) -> Site:
         """The description of a latent site."""
@@ -95,6 +102,12 @@ class LikelihoodRun(ValuesRun):
         self.pointwise: dict[str, Tensor] = {}
         super().run()
 
+    def fill_skipped(self) -> None:
+        """An observation in a branch that was not taken adds nothing to the density."""
+        for name, site in self.sites.items():
+            if site.has_likelihood and name not in self.pointwise:
+                self.pointwise[name] = site.pointwise(site.value.new_zeros((), dtype=self.dtype))
+
     def observed(self, msg: Message) -> None:
         site = self.sites.get(msg["name"])
         if site is not None and site.has_likelihood:
@@ -126,6 +139,9 @@ class DensityRun(ValuesRun):
 
     def deterministic(self, msg: Message) -> None:
         """Deterministic sites add nothing to the density."""
+
+    def fill_skipped(self) -> None:
+        """Nor do sites that were skipped."""
 
     def add(self, msg: Message, log_prob: Tensor) -> None:
         """Count a site's log-probability, before its scale and mask."""
@@ -270,11 +286,11 @@ class EnumeratedRun(DensityRun):
 
     def add(self, msg: Message, log_prob: Tensor) -> None:
         name, site = msg["name"], self.sites.get(msg["name"])
-        axes = self._axes(msg, log_prob.dim(), log_prob.shape)
-        if not axes:
-            super().add(msg, log_prob)
-            return
         table = weigh(msg, log_prob)
+        axes = self._axes(msg, table.dim(), table.shape)
+        if not axes:
+            self.terms[name] = table.sum()
+            return
         batch_shape = table.shape[table.dim() - self.batch_dims :]
         table = table.reshape(*(table.shape[dim] for dim in axes), *batch_shape)
         if (

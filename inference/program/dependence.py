@@ -11,6 +11,7 @@ from torch import Tensor
 from inference.program.errors import ModelError, at_index, first_index
 
 CONTINUOUS, DISCRETE, PARAMETER, NEGATIVE_DATA, DETACHED_ALIAS = 1, 2, 4, 8, 16
+REPORTED = 32  # shares memory with the value of a site
 LATENT = CONTINUOUS | DISCRETE
 
 _LIBRARIES = ("torch", "pyro", "gpytorch", "linear_operator", "inference")
@@ -85,6 +86,10 @@ class Dependence:
             self.bytes += 8 * tensor.numel()
         self._sources[id(tensor)] = tensor, sources | self.of(tensor)
 
+    def report(self, tensor: Tensor) -> None:
+        """Note that `tensor` is a site's value, so that a later write to it is noticed."""
+        self.mark(tensor if tensor._base is None else tensor._base, REPORTED)
+
     def of(self, tensor: Tensor) -> int:
         """The sources of `tensor`, including any written into the tensor that it views."""
         sources = PARAMETER if tensor.requires_grad else 0
@@ -139,16 +144,19 @@ class Dependence:
                     )
         elif writes_in_place(name):
             written = args[2:] if name == "__setitem__" else args[1:]
-            if self.of_all(args) & (CONTINUOUS | PARAMETER) and is_user_code(calling_frame()):
+            if self.of(first) & REPORTED or (
+                self.of_all(args) & (CONTINUOUS | PARAMETER) and is_user_code(calling_frame())
+            ):
                 self.overwrites = True
             if not any(
                 t.is_floating_point() and self.of(t) & CONTINUOUS for t in tensors_in(written)
             ):
                 return
-            if self.of(first) & DETACHED_ALIAS and is_user_code(calling_frame()):
+            if self.of(first) & DETACHED_ALIAS:
                 raise _refuse(
                     "a latent is written into a tensor's `.data`, which cuts its gradient. Use "
-                    "the latent directly, or make the weight a pyro.nn.PyroSample."
+                    "the latent directly, or make the weight a pyro.nn.PyroSample; in GPyTorch, "
+                    "give it a prior and call pyro_sample_from_prior()."
                 )
             if first.dtype != dtype and first.dtype != torch.float64:
                 raise _refuse(
@@ -170,7 +178,7 @@ class Dependence:
             args = args[1:]
         elif name in _SECOND_GIVES_FORM:
             args = args[:1]
-        sources = self.of_all((args, list(kwargs.values()))) & ~DETACHED_ALIAS
+        sources = self.of_all((args, list(kwargs.values()))) & ~(DETACHED_ALIAS | REPORTED)
         if not sources:
             return
         for output in tensors_in(args[:1] if in_place else (result,)):

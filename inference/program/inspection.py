@@ -175,6 +175,11 @@ def _find_finite_run(program: Program, known: _Known) -> "_Probe":
         try:
             probe.run()
         except Exception as error:
+            if isinstance(error, ZeroDivisionError) and str(error) == "size cannot be zero":
+                raise ModelError(
+                    "A plate has size zero, which Pyro does not allow. Check that the data is not "
+                    "empty, or skip the plate when it is."
+                ) from error
             if not is_rejection(error):
                 raise
             failure = error
@@ -298,6 +303,8 @@ class _Probe(Run):
                 self.conditions.setdefault(handler, []).append(name)
         given, used_before, self.mode.used = msg["value"], self.mode.used, False
         super()._pyro_sample(msg)
+        if self.sites[name].kind != "observed":
+            self.mode.dependence.report(msg["value"])
         self.repaired_values |= given is not None and given is not msg["value"]
         self.repaired_in_sites |= self.mode.used
         self.mode.used |= used_before
@@ -381,6 +388,8 @@ class _Probe(Run):
 
     def _record(self, msg: Message, kind: Kind, value: Tensor, log_prob: Tensor | None) -> None:
         fn, name, shape = msg["fn"], msg["name"], tuple(value.shape)
+        if kind != "observed":
+            value = value.clone()  # The model may go on to write to its own.
         plates = tuple(frame for frame in msg["cond_indep_stack"] if frame.vectorized)
         event_dim = 0 if kind == "factor" else len(fn.event_shape)
         if kind == "deterministic" and event_dim == len(shape):

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from inference.program.arguments import prepare_arguments
+from inference.program.captured import Widened, widen_captured
 from inference.program.density import DensityRun, EnumeratedRun, LikelihoodRun, ValuesRun
 from inference.program.elimination import Elimination, finite
 from inference.program.errors import ModelError, check_names, is_rejection
-from inference.program.inspection import inspect_model
+from inference.program.inspection import Inspection, inspect_model
 from inference.program.inverse import InverseRun
 from inference.program.scopes import PYRO_LOCK, seeded
 from inference.program.vectorise import chunk_size, map_draws
@@ -62,10 +63,15 @@ class Potential:
         with PYRO_LOCK, seeded(2**31):
             self._idle, table_bytes = verify(self.inspection)
         self._bytes_per_draw = self.inspection.bytes_per_run + table_bytes
+        self._widened: Widened | None = None
 
     def log_density(self, position: Tensor) -> Tensor:
         """Log joint plus log-Jacobian: (size,) to a scalar. Invalid points may raise."""
-        run = self._density_run(self._split(position))
+        return self._log_density(self.inspection, position)
+
+    def _log_density(self, inspection: Inspection, position: Tensor) -> Tensor:
+        run = self._new_density_run(inspection, self._split(position))
+        run.run()
         terms = [*run.terms.values(), *run.jacobians]
         if isinstance(run, EnumeratedRun):
             terms += Elimination(run.variables, run.factors).terms
@@ -75,13 +81,13 @@ class Potential:
         """`log_density` and its gradient; minus infinity and zeros at an invalid point."""
         position = position.detach().requires_grad_()
         try:
-            with torch.enable_grad():
-                value = self.log_density(position)
-            if math.isfinite(value.item()):
-                if not value.requires_grad:
-                    return value, torch.zeros_like(position)
-                (gradient,) = torch.autograd.grad(value, position, materialize_grads=True)
-                return value.detach(), gradient
+            with PYRO_LOCK, torch.enable_grad():
+                if self._widened is None:
+                    self._widened = widen_captured(self.inspection, self._split(position))
+                with self._widened.lent():
+                    value = self._log_density(self._widened.inspection, position)
+                    if math.isfinite(value.item()):
+                        return value.detach(), _gradient(value, position)
         except Exception as error:
             if not is_rejection(error):
                 raise
@@ -182,7 +188,7 @@ class Potential:
     def explain(self, position: Tensor) -> str | None:
         """A sentence naming the site that makes the density or its gradient not finite."""
         position = position.detach().requires_grad_()
-        run = self._new_density_run(self._split(position))
+        run = self._new_density_run(self.inspection, self._split(position))
         try:
             with torch.enable_grad():
                 run.run()
@@ -229,16 +235,17 @@ class Potential:
             run.run()
         return torch.cat([self._zeros()[:0], *(run.pieces[n].reshape(-1) for n in self._shapes)])
 
-    def _new_density_run(self, pieces: dict[str, Tensor]) -> DensityRun:
+    def _new_density_run(self, inspection: Inspection, pieces: dict[str, Tensor]) -> DensityRun:
         kind = EnumeratedRun if self.discrete_sites else DensityRun
-        return kind(self.inspection, pieces, idle=self._idle)
+        return kind(inspection, pieces, idle=self._idle)
 
-    def _density_run(self, pieces: dict[str, Tensor]) -> DensityRun:
-        run = self._new_density_run(pieces)
+    def _enumerate(self, pieces: dict[str, Tensor]) -> EnumeratedRun:
+        run = EnumeratedRun(self.inspection, pieces, idle=self._idle)
         run.run()
         return run
 
-    def _enumerate(self, pieces: dict[str, Tensor]) -> EnumeratedRun:
-        run = self._density_run(pieces)
-        assert isinstance(run, EnumeratedRun)
-        return run
+
+def _gradient(value: Tensor, position: Tensor) -> Tensor:
+    if not value.requires_grad:
+        return torch.zeros_like(position)
+    return torch.autograd.grad(value, position, materialize_grads=True)[0]

@@ -27,7 +27,7 @@ from inference.program.dependence import (
 from inference.program.sites import Message, is_plate, kind_of, scorable_value
 from inference.program.transforms import base_support
 
-_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _ATTRIBUTES = {"__get__", "__set__"}
 _METADATA = {"dim", "size", "numel", "__len__", "is_floating_point", "__hash__", "stride"}
 # A widened copy in place of a view would swallow later writes to it.
@@ -55,7 +55,7 @@ def _has_narrow(values: Any) -> bool:
         if isinstance(value, Tensor):
             value = value.dtype
         if isinstance(value, torch.dtype):
-            if value in _NARROW:
+            if value in NARROW:
                 return True
         elif isinstance(value, list | tuple) and _has_narrow(value):
             return True
@@ -96,6 +96,9 @@ class RepairMode(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _METADATA:
             return func(*args, **kwargs)
+        if name == "__get__" and self._is_recurrent_dtype_check(func, args[0]):
+            self.used = True
+            return self.dtype
         if not self.follow:
             return func(*args) if name in _ATTRIBUTES else self._call(func, name, args, kwargs)
         if name in _ATTRIBUTES:
@@ -113,7 +116,19 @@ class RepairMode(TorchFunctionMode):
         self.dependence.propagate(name, args, kwargs, result)
         return result
 
+    def _is_recurrent_dtype_check(self, getter: Any, tensor: Tensor) -> bool:
+        """`nn.LSTM` and its kin compare dtypes in Python, before any call that would widen them."""
+        return (
+            getter.__self__ is torch._C.TensorBase.dtype
+            and self.dtype == torch.float64
+            and tensor.dtype in NARROW
+            and module_of(calling_frame()) == "torch.nn.modules.rnn"
+        )
+
     def _call(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name in _CONSTRUCTORS and "data" in kwargs:
+            kwargs = dict(kwargs)
+            args = (*args, kwargs.pop("data"))
         if name in _CONSTRUCTORS and len(args) > _CONSTRUCTORS[name]:
             data = args[_CONSTRUCTORS[name]]
             is_noop = isinstance(data, Tensor) and name in ("as_tensor", "asarray")
@@ -231,7 +246,7 @@ class RepairMode(TorchFunctionMode):
         """Replace narrow floats, as tensors or as requested dtypes, by float64."""
 
         def widen(value: Any) -> Any:
-            return self.dtype if isinstance(value, torch.dtype) and value in _NARROW else value
+            return self.dtype if isinstance(value, torch.dtype) and value in NARROW else value
 
         if name in _VIEWS or not (_has_narrow(args) or _has_narrow(kwargs.values())):
             return args, kwargs
@@ -259,7 +274,7 @@ def observed_tensor(msg: Message, dtype: torch.dtype) -> Tensor:
     if not isinstance(value, Tensor):
         label = f"the value of site {msg['name']!r}"
         return as_tensor(torch.as_tensor(as_tensor(value, dtype, label)), dtype, label)
-    if value.dtype in _NARROW and dtype == torch.float64:
+    if value.dtype in NARROW and dtype == torch.float64:
         # Unseen by the interceptor, which a model then need not pay for.
         with torch._C.DisableTorchFunction():
             return value.double()

@@ -1,5 +1,6 @@
 """One run of a model under our control: the base of every handler in this package."""
 
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -42,6 +43,8 @@ class Run(Messenger):
         self.dtype = program.repairs.dtype
         self.mode: RepairMode | None = program.repairs.mode()
         self.skips_mode = program.repairs.only_between_sites
+        # A later `x += 1` in the model must not reach the value kept for a site.
+        self.overwrites = program.repairs.overwrites
         self.current: str | None = None
 
     def run(self) -> None:
@@ -50,6 +53,9 @@ class Run(Messenger):
             self.cleanup.enter_context(self.program.repairs.saving())
             if self.mode is not None:
                 self.cleanup.enter_context(self.mode)
+            # Otherwise its kernels use hand-written gradients, which cannot be compiled or batched.
+            if (gpytorch := sys.modules.get("gpytorch")) is not None:
+                self.cleanup.enter_context(gpytorch.settings.trace_mode(True))
             self.program.model(*self.program.args, **self.program.kwargs)
 
     def latent(self, msg: Message) -> Tensor:
@@ -82,7 +88,8 @@ class Run(Messenger):
         self.current = msg["name"]
         kind = kind_of(msg)
         if kind == "latent":
-            value = msg["value"] = self.latent(msg)
+            value = self.latent(msg)
+            value = msg["value"] = value.clone() if self.overwrites else value
             if self.mode is not None:
                 discrete = not value.is_floating_point() or self.is_discrete(msg)
                 self.mode.dependence.mark(value, DISCRETE if discrete else CONTINUOUS)
@@ -94,7 +101,9 @@ class Run(Messenger):
             if kind == "observed":
                 self.observed(msg)
             else:
-                self.deterministic(msg)
+                self.deterministic(
+                    {**msg, "value": msg["value"].clone()} if self.overwrites else msg
+                )
                 if not given:
                     self.factor(msg)  # A Delta may carry a log_density.
         self.current = None

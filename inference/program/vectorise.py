@@ -95,6 +95,9 @@ def map_draws(
             array = value.detach().cpu().numpy()
             if name not in results:
                 results[name] = np.empty((count, *array.shape[leading:]), array.dtype)
+            if not np.can_cast(array.dtype, results[name].dtype):
+                # One branch may give an integer where another gives a fraction.
+                results[name] = results[name].astype(np.result_type(array, results[name]))
             if array.shape[leading:] != results[name].shape[1:]:
                 raise ModelError(f"Site {name!r} changes shape between draws. Pad it to one shape.")
             results[name][rows] = array

@@ -1,8 +1,11 @@
 """Checks that only MCMC needs, made once when a potential is built."""
 
 import math
+import pickle
+import random
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +16,8 @@ from inference.program.inspection import Inspection
 from inference.program.sites import Message, Site
 from inference.program.transforms import bijection
 
+_NOISY_SITE_VISITS = 1000
+
 
 def verify(inspection: Inspection) -> tuple[dict[str, Tensor], int]:
     """Run again at the inspected point: anything that differs is noise or hidden state.
@@ -20,10 +25,28 @@ def verify(inspection: Inspection) -> tuple[dict[str, Tensor], int]:
     Returns:
         The idle entries of masked latents, and the bytes of the enumerated tables.
     """
-    run = _RepeatRun(inspection, {})
     masked = [n for n in inspection.unconstrained_shapes if inspection.sites[n].kept is not None]
+    before = _random_states()
     with torch.set_grad_enabled(bool(masked)):
-        run.run()
+        run = _repeat(inspection)
+    if _random_states() != before:
+        # The numbers may be unused, like a layer's initial weights, or rarely matter, like
+        # light dropout.
+        with torch.no_grad():
+            for _ in range(_NOISY_SITE_VISITS // max(len(inspection.sites), 4)):
+                _repeat(inspection)
+    idle = _find_idle(run, masked) if masked else {}
+    discrete = [name for name in inspection.names("latent") if inspection.sites[name].discrete]
+    return idle, _verify_enumeration(inspection, run.pieces, discrete) if discrete else 0
+
+
+def _random_states() -> bytes:
+    return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
+
+
+def _repeat(inspection: Inspection) -> "_RepeatRun":
+    run = _RepeatRun(inspection, {})
+    run.run()
     for name, expected in inspection.log_probs.items():
         if name not in run.terms or not _close(run.terms[name].item(), expected):
             raise ModelError(
@@ -31,9 +54,7 @@ def verify(inspection: Inspection) -> tuple[dict[str, Tensor], int]:
                 "so the model draws noise outside any site or changes its own data. Put "
                 "modules with dropout in eval mode, and draw noise with pyro.sample."
             )
-    idle = _find_idle(run, masked) if masked else {}
-    discrete = [name for name in inspection.names("latent") if inspection.sites[name].discrete]
-    return idle, _verify_enumeration(inspection, run.pieces, discrete) if discrete else 0
+    return run
 
 
 def _find_idle(run: "_RepeatRun", masked: list[str]) -> dict[str, Tensor]:
@@ -128,7 +149,8 @@ def check_sites(inspection: Inspection) -> None:
         if site.discrete:
             raise ModelError(
                 f"Discrete site {name!r} has no finite list of values, so it cannot be summed "
-                "out. If it is data, pass it as obs=; otherwise bound it with a Categorical."
+                "out. If it is data, pass it as obs=; if it uses to_event, use a plate instead; "
+                "otherwise bound it with a Categorical."
             )
         raise ModelError(
             f"The support of site {name!r} has no map from unconstrained space. Reparameterise "
