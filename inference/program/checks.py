@@ -8,6 +8,7 @@ from torch import Tensor
 
 from inference.program.dependence import LATENT, PARAMETER, Dependence
 from inference.program.errors import ModelError, at_index, first_index
+from inference.program.mixtures import allow_partial_support
 from inference.program.sites import Message, entry_mask, unwrap
 from inference.program.transforms import base_support
 
@@ -69,6 +70,8 @@ def check_observed_values(msg: Message, dependence: Dependence) -> None:
     support = base_support(base)
     if support is None or torch.distributions.constraints.is_dependent(support):
         return
+    if allow_partial_support(base) is not base:
+        return  # Its declared support is only the part that all components share.
     valid = support.check(value if value.is_floating_point() else value.long())
     if dependence.of(valid) & (LATENT | PARAMETER):
         if not support.is_discrete:

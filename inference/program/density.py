@@ -255,8 +255,10 @@ class EnumeratedRun(DensityRun):
         msg = {**msg, "mask": None}
         scored = entry_mask(msg)
         if scored is not True:
-            events = (0,) * len(msg["fn"].event_shape) if isinstance(scored, Tensor) else ()
-            scored = torch.as_tensor(scored, device=log_prob.device)[..., *events]
+            events = len(msg["fn"].event_shape) if isinstance(scored, Tensor) else 0
+            scored = torch.as_tensor(scored, device=log_prob.device)
+            for _ in range(events):
+                scored = scored[..., 0]
             log_prob = torch.where(scored, log_prob, -math.log(states))
         self.add(msg, log_prob)
         return value

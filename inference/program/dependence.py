@@ -76,7 +76,7 @@ class Dependence:
     def __init__(self) -> None:
         # Holding each tensor keeps its id from being reused.
         self._sources: dict[int, tuple[Tensor, int]] = {}
-        self.branches = False
+        self.branched_on = 0
         self.overwrites = False
         self.bytes = 0
 
@@ -132,7 +132,7 @@ class Dependence:
                     "which cuts its gradient. Keep it a tensor: use torch.exp for math.exp or "
                     "numpy.exp, and torch.stack to build vectors."
                 )
-            self.branches = True
+            self.branched_on |= sources
         elif name == "__getitem__":
             for index in tensors_in(args[1:]):
                 if self.of(index) & NEGATIVE_DATA and (index < 0).any():

@@ -22,6 +22,7 @@ from inference.program.checks import (
 )
 from inference.program.dependence import CONTINUOUS, DISCRETE, LATENT, NEGATIVE_DATA, PARAMETER
 from inference.program.errors import ModelError, at_index, check_names, first_index, is_rejection
+from inference.program.mixtures import allow_partial_support
 from inference.program.repairs import RepairMode, Repairs
 from inference.program.run import Program, Run, is_owned_by_module
 from inference.program.scopes import PYRO_LOCK, seeded
@@ -128,7 +129,7 @@ def inspect_model(
         known = _Known(params, values or {}, check_data)
         probe = _find_finite_run(program, known)
         assert probe.mode is not None
-        branches = probe.mode.dependence.branches
+        branches = bool(probe.mode.dependence.branched_on)
         fill_nan = probe.mode.met_nan and check_data and _can_fill_nan(program, known, probe)
     # A branch not taken in this run may need repairs, or hide a float escape.
     operations = probe.mode.used or branches or fill_nan
@@ -364,7 +365,7 @@ class _Probe(Run):
             check_observed_values(msg, self.mode.dependence)
             scorable = scorable_value(msg, self.dtype)
             self.repaired_values |= scorable is not value
-            self._record(msg, "observed", value, fn.log_prob(scorable))
+            self._record(msg, "observed", value, allow_partial_support(fn).log_prob(scorable))
 
     def factor(self, msg: Message) -> None:
         log_prob = msg["fn"].log_prob(msg["value"])
@@ -400,6 +401,7 @@ class _Probe(Run):
         batch_shape = tuple(fn.batch_shape if log_prob is None else log_prob.shape)
         discrete = kind in ("latent", "observed") and self.is_discrete(msg)
         conditioned = any(name in handler.data for handler in self.conditions)
+        influences = self.sources(value) | self.mode.dependence.branched_on
         self.sites[name] = Site(
             name=name,
             kind=kind,
@@ -411,8 +413,7 @@ class _Probe(Run):
             enumerable=discrete and fn.has_enumerate_support,
             value=value.detach(),
             varies=kind == "latent" or bool(self.sources(value) & LATENT),
-            follows_discrete=(kind == "latent" and discrete)
-            or (kind != "latent" and bool(self.sources(value) & DISCRETE)),
+            follows_discrete=discrete if kind == "latent" else bool(influences & DISCRETE),
             pinned=kind == "observed" and conditioned and self._is_root(msg),
             kept=None if log_prob is None else self._kept(msg, batch_shape),
         )

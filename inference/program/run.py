@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from inference.program.dependence import CONTINUOUS, DISCRETE, PARAMETER
+from inference.program.mixtures import allow_partial_support
 from inference.program.repairs import RepairMode, Repairs, observed_tensor
 from inference.program.scopes import model_scope
 from inference.program.sites import Message, is_plate, kind_of, scorable_value
@@ -73,7 +74,7 @@ class Run(Messenger):
 
     def log_prob(self, msg: Message) -> Tensor:
         """The log-probability of an observed site, before scale and mask."""
-        return msg["fn"].log_prob(scorable_value(msg, self.dtype))
+        return allow_partial_support(msg["fn"]).log_prob(scorable_value(msg, self.dtype))
 
     def _pyro_sample(self, msg: Message) -> None:
         if is_plate(msg):

@@ -6,17 +6,21 @@ import random
 from collections.abc import Mapping
 
 import numpy as np
+import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.distributions import constraints
+from torch.distributions.utils import lazy_property
 
 from inference.program.density import DensityRun, EnumeratedRun
 from inference.program.elimination import Elimination, evaluate
-from inference.program.errors import ModelError
+from inference.program.errors import ModelError, is_rejection
 from inference.program.inspection import Inspection
-from inference.program.sites import Message, Site
-from inference.program.transforms import bijection
+from inference.program.sites import Message, Site, entry_mask, unwrap
+from inference.program.transforms import base_support, bijection
 
 _NOISY_SITE_VISITS = 1000
+_SPREAD_SITE_VISITS = 128
 
 
 def verify(inspection: Inspection) -> tuple[dict[str, Tensor], int]:
@@ -35,7 +39,10 @@ def verify(inspection: Inspection) -> tuple[dict[str, Tensor], int]:
         with torch.no_grad():
             for _ in range(_NOISY_SITE_VISITS // max(len(inspection.sites), 4)):
                 _repeat(inspection)
+    masked = [name for name in masked if name not in run.bounded]
     idle = _find_idle(run, masked) if masked else {}
+    if any(site.kept is not None for site in inspection.sites.values()):
+        _verify_masked_parameters(inspection, run.pieces)
     discrete = [name for name in inspection.names("latent") if inspection.sites[name].discrete]
     return idle, _verify_enumeration(inspection, run.pieces, discrete) if discrete else 0
 
@@ -75,6 +82,56 @@ def _find_idle(run: "_RepeatRun", masked: list[str]) -> dict[str, Tensor]:
             padding = (1,) * (piece.dim() - idle.dim())
             found[name] = idle.reshape(idle.shape + padding).expand(piece.shape)
     return found
+
+
+@torch.no_grad()
+def _verify_masked_parameters(inspection: Inspection, pieces: Mapping[str, Tensor]) -> None:
+    """Try spread-out points for a masked entry whose parameters alone are invalid."""
+    for _ in range(max(2, _SPREAD_SITE_VISITS // max(len(inspection.sites), 8))):
+        spread = {name: 4 * torch.rand_like(piece) - 2 for name, piece in pieces.items()}
+        run = _MaskedParameterRun(inspection, spread)
+        if not _is_rejected(DensityRun(inspection, spread)) or _is_rejected(run):
+            continue
+        if run.culprit and all(term.isfinite() for term in run.terms.values()):
+            raise ModelError(
+                "Site {!r} can have an invalid {!r} in masked entries. Torch checks those too, "
+                "which would cut off part of the posterior. Give them a valid value, as in "
+                "torch.where(mask, value, 1.0), or drop them.".format(*run.culprit)
+            )
+
+
+def _is_rejected(run: DensityRun) -> bool:
+    try:
+        run.run()
+    except Exception as error:
+        # Without validation, an invalid parameter can make later code fail in any way.
+        if run.validate and not is_rejection(error):
+            raise
+        return True
+    return False
+
+
+class _MaskedParameterRun(DensityRun):
+    """Finds a site and parameter that are invalid under the mask and nowhere else."""
+
+    validate = False
+    culprit: tuple[str, str] | None = None
+
+    def add(self, msg: Message, log_prob: Tensor) -> None:
+        super().add(msg, log_prob)
+        base, kept = unwrap(msg["fn"]), entry_mask(msg)
+        if not isinstance(kept, Tensor):
+            return
+        for _ in base.event_shape:
+            kept = kept.any(-1)
+        for name, constraint in base.arg_constraints.items():
+            lazy = isinstance(getattr(type(base), name, None), lazy_property)
+            if (name in vars(base) or not lazy) and not constraints.is_dependent(constraint):
+                invalid = ~constraint.check(getattr(base, name))
+                while invalid.dim() > len(base.batch_shape):
+                    invalid = invalid.any(-1)
+                if invalid.any() and not (invalid & kept).any():
+                    self.culprit = msg["name"], name
 
 
 @torch.no_grad()
@@ -164,7 +221,20 @@ class _RepeatRun(DensityRun):
     validate = False
     pieces: dict[str, Tensor]
 
+    def run(self) -> None:
+        self.bounded: set[str] = set()  # where a flat density is proper
+        super().run()
+
     def continuous(self, msg: Message, site: Site) -> Tensor:
+        if isinstance(unwrap(msg["fn"]), dist.ZeroInflatedDistribution):
+            raise ModelError(
+                f"Latent site {site.name!r} has a point mass at zero, which NUTS never visits. "
+                "Write it as a Bernoulli site times a continuous one."
+            )
+        support = base_support(msg["fn"])
+        bounds = [getattr(support, end, math.inf) for end in ("lower_bound", "upper_bound")]
+        if all(torch.as_tensor(bound).isfinite().all() for bound in bounds):
+            self.bounded.add(site.name)
         self.pieces[site.name] = bijection(msg["fn"]).inv(site.value).detach()
         value = site.value.clone().requires_grad_(torch.is_grad_enabled())
         self.add(msg, msg["fn"].log_prob(value))

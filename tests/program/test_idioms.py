@@ -162,3 +162,52 @@ def test_a_gpytorch_kernel_compiles_and_cannot_be_assigned_a_latent():
     assert native[1] == pytest.approx(potential.value_and_gradient(at(1))[1].item())
     with pytest.raises(ModelError, match="pyro_sample_from_prior"):
         Potential(model, (True,))
+
+
+@pytest.mark.parametrize("upper", [0.5, 2.0])
+def test_a_mixture_scores_data_that_only_some_components_can_produce(upper):
+    def model():
+        uppers = torch.stack([standard("x").exp(), torch.tensor(10.0)])
+        mixture = dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), dist.Uniform(0.0, uppers))
+        pyro.sample("y", mixture.expand([2]).to_event(1), obs=torch.ones(2))
+
+    potential, point = Potential(model), at(math.log(upper))
+    expected = 2 * math.log(0.5 * (upper > 1) / upper + 0.05)
+    assert potential.pointwise_log_likelihood(point)["y"] == pytest.approx(expected)
+    value, gradient = potential.value_and_gradient(point)
+    native = compile_density(potential.log_density, [at(1.0)]).value_and_gradient(point.numpy())
+    np.testing.assert_allclose([native[0], *native[1]], [value, *gradient])
+
+
+@pytest.mark.parametrize("make", [dist.Poisson, dist.HalfNormal])
+def test_a_masked_entry_may_not_cut_off_the_posterior(make):
+    def model(link):
+        rates = torch.stack([torch.tensor(1.0), link(standard("x"))])
+        pyro.sample("y", make(rates).mask(torch.tensor([True, False])), obs=torch.ones(2))
+
+    assert Potential(model, (torch.exp,)).log_density(at(-1.0)).isfinite()
+    with pytest.raises(ModelError, match="in masked entries"):
+        Potential(model, (torch.positive,))
+
+
+def test_a_masked_entry_on_an_interval_is_flat():
+    def model():
+        pyro.sample("x", dist.Beta(torch.ones(2), 1.0).mask(torch.tensor([True, False])))
+
+    potential = Potential(model)
+    assert potential.log_density(at(0, 2)) == pytest.approx(potential.log_density(at(2, 0)))
+
+
+def test_a_deterministic_site_follows_a_branch_on_a_discrete_latent():
+    def model():
+        z = pyro.sample("z", dist.Bernoulli(0.5))
+        pyro.deterministic("any", torch.tensor(1.0 if z.any() else 0.0))
+
+    draws = Potential(model).draw_discrete(np.zeros((20, 0)), seed=0)
+    np.testing.assert_array_equal(draws["any"], draws["z"])
+
+
+def test_a_continuous_latent_with_a_point_mass_is_refused():
+    spike = dist.ZeroInflatedDistribution(dist.Exponential(1.0), gate=torch.tensor(0.5))
+    with pytest.raises(ModelError, match="point mass"):
+        Potential(lambda: pyro.sample("x", spike))
