@@ -81,8 +81,9 @@ class _State:
         """
         stride = torch.ones_like(self.value) if self.stride is None else self.stride
         speed = (self.value - self.start).abs() / (stride * reach)
-        # Pure noise moves an entry at a speed near 0.2, which brings its stride back to one.
-        longer = speed > torch.where(stride < 1, 0.2, 0.6)
+        # Under pure noise the speed is half-normal with scale 0.17. It must mostly lengthen a
+        # short stride, or strides wander down by chance and freeze entries short of the optimum.
+        longer = speed > torch.where(stride < 1, 0.08, 0.6)
         longer |= (speed == 0) & (stride < 1)  # the steps were lost to rounding
         shorter = speed < torch.where(stride > 1, 0.2, 0.04)
         stride = torch.where(longer, stride * 2, torch.where(shorter, stride / 2, stride))

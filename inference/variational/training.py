@@ -15,10 +15,11 @@ from inference.program import ModelError, is_rejection
 from inference.variational.batches import Data
 from inference.variational.elbo import Loss
 from inference.variational.fitted import Fit
+from inference.variational.joint_normal import JointNormal
 from inference.variational.optimizers import Optimizer
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch
-from inference.variational.schedule import MAX_STEPS, EarlyStopping, Plateaus, annealed_rate
+from inference.variational.schedule import MAX_STEPS, Drift, EarlyStopping, Plateaus, annealed_rate
 from inference.variational.sites import is_deterministic, log_prob, masked
 
 MIN_WINDOW, MAX_WINDOW = 100, 2000
@@ -56,7 +57,10 @@ class Training:
         window = min(epoch * math.ceil(MIN_WINDOW / epoch), MAX_WINDOW)
         has_network = not self.pair.parameters.layer_weights().isdisjoint(self._parameters)
         # A network goes on gaining a little for a very long time.
-        plateaus = Plateaus(window, relative_tolerance=1e-3 if has_network else 1e-5)
+        tolerance = 1e-3 if has_network else 1e-5
+        normals = [guide for guide in self.pair.autoguides if isinstance(guide, JointNormal)]
+        drifts = [] if has_network else [Drift(normal) for normal in normals]
+        plateaus = Plateaus(window, tolerance, drifts)
         early_stopping = EarlyStopping()
         limit = MAX_STEPS if self.steps is None else self.steps
         history = np.empty(limit)

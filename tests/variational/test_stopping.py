@@ -1,0 +1,26 @@
+"""A run that stops by itself must have reached the optimum."""
+
+import pyro
+import pyro.distributions as dist
+import torch
+
+import inference
+
+
+def test_a_location_on_a_ridge_reaches_its_exact_mean():
+    # Mean-field means are exact for a Gaussian posterior, so any error is the optimiser's.
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.logspace(-0.9, 0.3, 100)
+    y = 3 + (1 + noise**2).sqrt() * torch.randn(100, generator=generator)
+
+    def model():
+        mu = pyro.sample("mu", dist.Normal(0.0, 10.0))
+        with pyro.plate("group", 100):
+            offset = pyro.sample("offset", dist.Normal(0.0, 1.0))
+            pyro.sample("y", dist.Normal(mu + offset, noise), obs=y)
+
+    weights = 1 / (1 + noise**2)
+    precision = weights.sum() + 1 / 10**2
+    draws = inference.fit(model, None, seed=0, progress=False).sample(seed=0).posterior["mu"]
+    error = draws.mean().item() - (weights * y).sum() / precision
+    assert abs(error) * precision.sqrt() < 0.3
