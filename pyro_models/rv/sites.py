@@ -94,6 +94,8 @@ def as_value(value: Any, distribution: Any) -> Tensor:
 
 def _as_parameter(argument: Any) -> Any:
     """Arrays become floats: beside an integer tensor, torch would cut a scale of 1.5 to 1."""
+    if isinstance(argument, list | tuple) and any(isinstance(item, Tensor) for item in argument):
+        return torch.stack([as_float_tensor(item) for item in argument])  # keeps their gradients
     is_numbers = isinstance(argument, list | tuple) and all(
         isinstance(item, int | float | list | tuple) for item in argument
     )

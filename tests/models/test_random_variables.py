@@ -200,3 +200,10 @@ def test_data_outside_a_plate_has_a_log_likelihood_for_each_row():
         inference.log_likelihood(condition(y=y)(model), post),
     ):
         np.testing.assert_allclose(scores.log_likelihood["y"], expected, rtol=1e-5)
+
+
+def test_a_list_of_variables_is_a_parameter_that_keeps_their_gradients():
+    loc = torch.zeros((), requires_grad=True)
+    first = rv.Normal(loc, 1.0)
+    rv.Normal([first, 2 * first, 0.5], 1.0).sum().backward()
+    assert loc.grad == 3
