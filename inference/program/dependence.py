@@ -152,7 +152,10 @@ class Dependence:
                 t.is_floating_point() and self.of(t) & CONTINUOUS for t in tensors_in(written)
             ):
                 return
-            if self.of(first) & DETACHED_ALIAS:
+            # Pyro itself adds jitter that way before a factorisation, which is harmless.
+            if self.of(first) & DETACHED_ALIAS and not module_of(calling_frame()).startswith(
+                "pyro."
+            ):
                 raise _refuse(
                     "a latent is written into a tensor's `.data`, which cuts its gradient. Use "
                     "the latent directly, or make the weight a pyro.nn.PyroSample; in GPyTorch, "

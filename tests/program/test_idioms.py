@@ -211,3 +211,12 @@ def test_a_continuous_latent_with_a_point_mass_is_refused():
     spike = dist.ZeroInflatedDistribution(dist.Exponential(1.0), gate=torch.tensor(0.5))
     with pytest.raises(ModelError, match="point mass"):
         Potential(lambda: pyro.sample("x", spike))
+
+
+def test_a_gaussian_hidden_markov_model_is_accepted():
+    def model():
+        noise, eye = dist.Normal(torch.zeros(2), standard("x").exp()).to_event(1), torch.eye(2)
+        series = dist.GaussianHMM(noise, eye, noise, eye, noise, duration=5)
+        pyro.sample("y", series, obs=torch.ones(5, 2))
+
+    assert Potential(model).log_density(at(0.0)).isfinite()
