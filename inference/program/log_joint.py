@@ -39,7 +39,11 @@ def make_log_joint_fn(model: Callable[..., Any]) -> Callable[..., Tensor]:
         signature = (_identity(args, kwargs), dtype, {n: v.shape for n, v in values.items()})
         prepared = prepare_arguments(args, kwargs, dtype)
         if checked is None or checked[0] != signature:
-            inspection = inspect_model(model, *prepared, dtype=dtype, values=values)
+            try:
+                inspection = inspect_model(model, *prepared, dtype=dtype, values=values)
+            except TypeError as error:
+                error.add_note("Keywords are site values. Pass the model's own as kwargs={...}.")
+                raise
             if not inspection.branches:
                 check_names(values, inspection.names("latent", "observed"), "the site values")
             # Holding the arguments keeps their ids from being reused.

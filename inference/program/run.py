@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from inference.program.dependence import CONTINUOUS, DISCRETE, PARAMETER
+from inference.program.errors import ModelError
 from inference.program.mixtures import allow_partial_support
 from inference.program.repairs import RepairMode, Repairs, observed_tensor
 from inference.program.scopes import model_scope
@@ -47,6 +48,7 @@ class Run(Messenger):
         # A later `x += 1` in the model must not reach the value kept for a site.
         self.overwrites = program.repairs.overwrites
         self.current: str | None = None
+        self._weights: dict[str, Tensor] = {}
 
     def run(self) -> None:
         """Call the model, leaving no trace in any global state but the random streams."""
@@ -126,6 +128,11 @@ class Run(Messenger):
         value = params[name].to(self.dtype) if params[name].is_floating_point() else params[name]
         weight = msg["args"][-1] if msg["args"] else None
         if "$$$" in name and isinstance(weight, torch.nn.Parameter):
+            if self._weights.setdefault(name, weight) is not weight:
+                raise ModelError(
+                    f"Two modules are registered as {name.partition('$$$')[0]!r}, so they would "
+                    "share their weights. Give each its own name in pyro.module."
+                )
             # pyro.module ignores the value returned to it, so lend the value to the module.
             self._lend(weight, params[name])
         if self.mode is not None:

@@ -83,7 +83,7 @@ def to_arviz(
             dataset = dataset.assign_coords(
                 {
                     dim: np.asarray(coords[dim])
-                    if len(coords.get(dim, ())) == size
+                    if dim in coords and len(coords[dim]) == size
                     else np.arange(size)
                     for dim, size in dataset.sizes.items()
                 }

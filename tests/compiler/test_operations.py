@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from pyro.ops.tensor_utils import dct, idct
 from torch import linalg, special
 
 from tests.compiler.oracle import check, mixed
@@ -174,7 +175,40 @@ MATRICES = {
     ],
 }
 
-CASES = {**ELEMENTWISE, **REDUCTIONS, **MOVEMENT, **MATRICES}
+
+RECURRENT = [kind(2, 3, batch_first=True).double() for kind in (torch.nn.LSTM, torch.nn.GRU)]
+
+
+def image(x):
+    return torch.stack([x, x.sin()])[None]
+
+
+LAYERS = {
+    "recurrent": lambda x: [layer(x[None, :, :2])[0] for layer in RECURRENT],
+    "normalisation": lambda x: [
+        F.batch_norm(x, data(x.shape[1]), data(x.shape[1]).exp(), x[0], x[1]),
+        F.group_norm(image(x), 2, x[0, :2], x[1, :2]),
+    ],
+    "pooling": lambda x: [
+        F.max_pool2d(image(x), 2, padding=1),
+        F.max_pool1d(image(x)[0], 2),
+        F.avg_pool2d(image(x), 2, 1, 1, count_include_pad=False),
+        F.adaptive_avg_pool2d(image(x), 2),
+        F.interpolate(image(x)[0], 7, mode="linear"),
+    ],
+    "transposed_convolution": lambda x: F.conv_transpose2d(
+        image(x), x[:3, :2].expand(2, 2, 3, 2), x[0, :2], stride=2, padding=1, output_padding=1
+    ),
+    "embedding": lambda x: F.embedding(rows(x), x, padding_idx=0),
+    "attention": lambda x: F.scaled_dot_product_attention(
+        image(x), image(x), image(x), is_causal=True
+    ),
+    "cross_entropy": lambda x: F.cross_entropy(x, torch.arange(len(x)) % 2),
+    "cosine_transform": lambda x: [dct(x, 0), idct(x), torch.view_as_real(torch.fft.rfft(x))],
+    "order_statistics": lambda x: [x.median(), *x.median(0), *x.cummax(0), *x.cummin(1)],
+}
+
+CASES = {**LAYERS, **ELEMENTWISE, **REDUCTIONS, **MOVEMENT, **MATRICES}
 
 
 @pytest.mark.parametrize("shape", [(3, 2), (37, 3), (6, 21)], ids=str)

@@ -149,3 +149,12 @@ def test_a_model_without_latents_is_refused():
 def test_importing_sample_loads_neither_numba_nor_arviz():
     code = "import sys; from inference import sample; print({'numba', 'arviz'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_no_data_gives_the_prior():
+    def model(y):
+        mean = pyro.sample("mean", dist.Normal(3.0, 1.0))
+        pyro.sample("y", dist.Normal(mean, 1.0).expand(y.shape).to_event(1), obs=y)
+
+    post = inference.sample(model, torch.zeros(0), seed=0, progress=False)
+    assert post.posterior["mean"].mean() == pytest.approx(3.0, abs=5 / 1000**0.5)

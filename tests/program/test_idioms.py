@@ -220,3 +220,15 @@ def test_a_gaussian_hidden_markov_model_is_accepted():
         pyro.sample("y", series, obs=torch.ones(5, 2))
 
     assert Potential(model).log_density(at(0.0)).isfinite()
+
+
+def test_two_modules_of_one_name_are_refused():
+    layers = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+
+    def model():
+        x = pyro.sample("x", dist.Normal(0.0, 1.0))
+        for layer in layers:
+            x = pyro.module("layer", layer)(x.reshape(1))
+
+    with pytest.raises(ValueError, match="Two modules are registered as 'layer'"):
+        Potential(model)

@@ -94,6 +94,11 @@ def _even(node: Node) -> Node | None:
     return g.apply(node.op, x.args[0]) if x.op in ("neg", "abs") else None
 
 
+def _square(node: Node) -> Node | None:
+    (x,) = node.args
+    return where(x.args[0] < 0.0, np.nan, x.args[0]) if x.op == "sqrt" else None
+
+
 def _pow(node: Node) -> Node | None:
     power = _POWERS.get(scalar_value(node.args[1]))
     return power(node.args[0]) if power else None
@@ -171,7 +176,7 @@ ALGEBRA: dict[str, list[Rule]] = {
     "div": [_div],
     "neg": [_neg],
     "abs": [_even],
-    "square": [_even],
+    "square": [_even, _square],
     "pow": [_pow],
     "log": [_log],
     "xlogy": [_xlogy],

@@ -17,6 +17,7 @@ from inference.compiler.ir.primitives import PREDICATES
 from inference.compiler.optimize.rules import gap
 
 _FLAT = {*PREDICATES, "floor", "trunc", "rint"}
+_LARGEST_EXPLICIT_JACOBIAN = 2
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 _LOG_ROOT_TAU = 0.5 * math.log(2 * math.pi)
 
@@ -173,6 +174,11 @@ def _scan(node: Node, adjoint: Node, wanted: list[int]) -> list[Node]:
     later, direct = g.placeholder(state.shape), g.placeholder(state.shape)
     inputs = [loop.inputs[k - 1] for k in wanted if k]
     to_state, *to_inputs = pullback(loop.update, later, [state, *inputs])
+    if state.size <= _LARGEST_EXPLICIT_JACOBIAN:
+        # The Jacobian does not depend on the adjoint, so it is found for all steps beforehand.
+        units = [g.const(unit) for unit in np.eye(state.size)]
+        rows = [pullback(loop.update, unit, [state])[0] for unit in units]
+        to_state = g.add_all([g.select(later, -1, k) * row for k, row in enumerate(rows)])
     bound = {
         state: Stepped(state_rows(node, start, steps, state.shape), True),
         direct: Stepped(state_rows(adjoint, start, steps, state.shape), True),

@@ -86,6 +86,20 @@ def _repeating_stretch(codes: np.ndarray) -> tuple[int, int, int] | None:
     return best
 
 
+def _narrowest_cut(body: list[Node], distances: list[tuple[int | None, ...]]) -> int:
+    """Where in a repeating body to begin each step, so that the fewest values are carried."""
+    period, last_use = len(body), [0] * len(body)
+    for slot in range(period):
+        for distance in filter(None, distances[slot]):
+            last_use[(slot - distance) % period] = max(
+                last_use[(slot - distance) % period], distance
+            )
+    carried = np.zeros(period)
+    for slot, (member, reach) in enumerate(zip(body, last_use, strict=True)):
+        np.add.at(carried, np.arange(slot + 1, slot + 1 + reach % period) % period, member.size)
+    return int(carried.argmin())
+
+
 class _Roller:
     """Builds the new graph, remembering where in it each old node's elements start."""
 
@@ -152,7 +166,9 @@ class _Roller:
         if stretch:
             start, period, steps = stretch
             reach = max(d or 0 for back in distances[start : start + period] for d in back)
-            if reach <= min(_LONGEST_LAG, steps) * period:
+            if reach <= min(_LONGEST_LAG, steps - 1) * period:
+                shift = _narrowest_cut(members[start : start + period], distances[start:])
+                start, steps = start + shift, steps - bool(shift)
                 self.recur(members[:start])
                 self._scan(members, distances, start, period, steps)
                 return self.recur(members[start + period * steps :])

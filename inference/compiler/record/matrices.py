@@ -1,15 +1,11 @@
-"""Lowerings of ATen's matrix products, convolutions and factorisations."""
-
-import math
+"""Lowerings of ATen's matrix products and factorisations."""
 
 import numpy as np
 from torch import Tensor
 
-from inference.compiler.errors import Unsupported
 from inference.compiler.ir import graph as g
 from inference.compiler.ir import linalg
 from inference.compiler.ir.graph import Node
-from inference.compiler.ir.index import positions
 from inference.compiler.ir.linalg import transpose
 from inference.compiler.record.call import Call, lowers
 
@@ -36,32 +32,6 @@ def _add_product(call: Call) -> Node:
 @lowers("trace")
 def _trace(call: Call) -> Node:
     return g.total(linalg.diagonal(call.node("self")))
-
-
-@lowers("convolution")
-def _convolution(call: Call) -> Node:
-    if call["transposed"]:
-        raise Unsupported("a transposed convolution")
-    x, weight, groups = call["input"], call["weight"], call["groups"]
-    spatial = range(2, x.dim())
-
-    def option(name: str) -> list[int]:
-        return list(np.broadcast_to(call[name], len(spatial)))
-
-    margins = [(0, 0), (0, 0), *((size, size) for size in option("padding"))]
-    padded = np.pad(positions(tuple(x.shape)), margins, constant_values=-1)
-    spans = [d * (k - 1) + 1 for d, k in zip(option("dilation"), weight.shape[2:], strict=True)]
-    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(spatial))
-    windows = windows[:, :, *(slice(None, None, s) for s in option("stride") + option("dilation"))]
-    places = math.prod(windows.shape[2 : x.dim()])
-    patches = windows.reshape(len(x), x.shape[1], places, -1).swapaxes(-1, -2)
-    patches = patches.reshape(len(x), groups, -1, places)
-    columns = g.where(patches >= 0, g.take(call.node("input"), patches.clip(0)), 0.0)
-    filters = g.reshape(call.node("weight"), (groups, len(weight) // groups, patches.shape[2]))
-    result = g.reshape(linalg.matmul(filters, columns), (len(x), len(weight), places))
-    if call["bias"] is None:
-        return result
-    return result + g.reshape(call.node("bias"), (len(weight), 1))
 
 
 def _failures(good: Node) -> Node:

@@ -80,7 +80,7 @@ class Memory:
             return self._constant(tensor)
         storage = self._storages[_key(tensor)]
         if storage.tensor.dtype != tensor.dtype:
-            raise Unsupported("a tensor's bytes are viewed as another type")
+            raise Unsupported("complex numbers, or bytes viewed as another type")
         return storage.read(_geometry(tensor))
 
     def bind(self, tensor: Tensor, node: Node) -> None:

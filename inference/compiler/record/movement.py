@@ -17,7 +17,7 @@ from inference.compiler.ir.index import Index, first_along, positions, row_major
 from inference.compiler.record.call import Call, lowers
 
 # Arguments that hold the elements to move; a number in their place is a fill value.
-_CONTENT = ("self", "tensors", "src", "source", "values", "weight", "value")
+_CONTENT = ("self", "tensors", "src", "source", "values", "value")
 _SELECTORS = ("index", "indices", "mask", "repeats")
 
 
@@ -120,18 +120,13 @@ def _is_computed(call: Call) -> bool:
     )
 
 
-@lowers("index", "_unsafe_index", "gather", "index_select", "embedding", "take")
+@lowers("index", "_unsafe_index", "gather", "index_select", "take")
 def _read(call: Call) -> Node | None:
-    if call["padding_idx"] not in (None, -1):
-        raise Unsupported("an embedding with a padding index")
     if not _is_computed(call):
         return _move(call)
     source, name = call.subject, call.function.overloadpacket.__name__
     if name == "take":
         flat = _checked(call, call["index"], source.numel(), wraps=True)
-    elif name == "embedding":
-        rows = g.reshape(_checked(call, call["indices"], len(source)), (*call["indices"].shape, 1))
-        flat = rows * float(source.shape[1]) + np.arange(source.shape[1])
     elif "indices" in call.arguments:
         flat = _advanced(call)
     else:
@@ -185,6 +180,14 @@ def _index_put(call: Call) -> Node | None:
     slots = torch.ops.aten.index(numbers, call["indices"]).numpy()
     pieces = [(g.expand(call.node("values"), slots.shape), Index.of(slots))] if slots.size else []
     return call.node("self") + g.assemble(tuple(target.shape), pieces)
+
+
+@lowers("embedding")
+def _embedding(call: Call) -> Node:
+    (count, width), indices = call["weight"].shape, call["indices"]
+    rows = g.reshape(_checked(call, indices, count), (*indices.shape, 1))
+    result = g.gather(call.node("weight"), rows * float(width) + np.arange(width))
+    return g.where(g.equal(rows, float(call["padding_idx"])), g.stop(result), result)
 
 
 @lowers("nonzero", "repeat_interleave", "bincount", "_unique2")

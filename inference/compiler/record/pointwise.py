@@ -34,7 +34,7 @@ def _softplus(x: Node, beta: Node, threshold: Node) -> Node:
 
 
 _SAME_NAME = """neg abs sqrt reciprocal exp expm1 log log1p sigmoid floor trunc sin cos tan
-    asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma digamma mul pow
+    asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma digamma pow
     fmod maximum minimum logaddexp xlogy where lt le eq ne i0e""".split()  # noqa: SIM905
 
 # Operations whose arguments are all tensors or numbers, as formulas of those in order.

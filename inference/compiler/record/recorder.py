@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -15,11 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from inference.compiler.errors import Unsupported
 from inference.compiler.ir import graph as g
 from inference.compiler.ir.graph import Node
-from inference.compiler.record import matrices, movement, pointwise, reductions  # noqa: F401
 from inference.compiler.record.call import LOWERINGS, Call
 from inference.compiler.record.escapes import EscapeWatch
 from inference.compiler.record.frames import custom_gradient, stack_signature, user_line
 from inference.compiler.record.memory import Memory
+from inference.compiler.record.signatures import DECISIONS, Signature, signature_of
 
 
 @dataclass(frozen=True)
@@ -66,46 +66,9 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
                 yield from _tensors_in(item)
 
 
-@dataclass(frozen=True)
-class _Signature:
-    name: str
-    functional: Any
-    defaults: dict[str, Any]
-    written: tuple[str, ...]
-    is_view: bool
-    is_random: bool
-
-
-@cache
-def _signature(function: Any) -> _Signature:
-    arguments = function._schema.arguments
-    name, functional = function.overloadpacket.__name__, function
-    written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
-    if written:
-        name = name.removesuffix("_")
-        names = [a.name for a in arguments if not a.is_out]
-        packet = getattr(torch.ops.aten, name, None)
-        twins = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-        twins = [twin for twin in twins if [a.name for a in twin._schema.arguments] == names]
-        functional = next(
-            (twin for twin in twins if twin._overloadname == function._overloadname),
-            twins[0] if twins else function,
-        )
-    return _Signature(
-        name,
-        functional,
-        {a.name: a.default_value for a in arguments},
-        written,
-        function.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in function.tags,
-        torch.Tag.nondeterministic_seeded in function.tags,
-    )
-
-
 def _converted(node: Node, source: torch.dtype | None, target: torch.dtype) -> Node:
     """Apply the rounding that storing values of type `source` as `target` implies."""
-    if target.is_complex:
-        raise Unsupported("complex numbers")
-    if target.is_floating_point or source in (None, target, torch.bool):
+    if target.is_floating_point or target.is_complex or source in (None, target, torch.bool):
         return node
     return ~~node if target == torch.bool else g.apply("trunc", node)
 
@@ -187,7 +150,7 @@ class _Recorder(TorchDispatchMode):
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        signature = _signature(function)
+        signature = signature_of(function)
         if signature.is_view and signature.name != "detach":
             if signature.name == "set" and self.tracks(args):
                 self.refuse("a tensor's storage is replaced")
@@ -207,6 +170,11 @@ class _Recorder(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             if signature.name == "detach":
                 return self.memory.detach(args[0], self._stamped(g.stop(self.node(args[0]))))
+            if signature.decomposition:
+                with self, suppress(RuntimeError, AssertionError, TypeError):
+                    result = signature.decomposition(*args, **kwargs)
+                    if result is not NotImplemented:
+                        return result
             for name in set(signature.written) - {"self"}:
                 del arguments[name]
             call = Call(self, signature.functional, arguments)
@@ -225,9 +193,9 @@ class _Recorder(TorchDispatchMode):
             self._write_through(original)
 
     def _trace(
-        self, call: Call, signature: _Signature, targets: list[Tensor], run: Callable[[], Any]
+        self, call: Call, signature: Signature, targets: list[Tensor], run: Callable[[], Any]
     ) -> Any:
-        if signature.name in ("_local_scalar_dense", "equal", "_is_all_true"):
+        if signature.name in DECISIONS:
             return self._decide(call, signature.name, run())
         try:
             if signature.is_random or signature.name not in LOWERINGS:
@@ -246,7 +214,7 @@ class _Recorder(TorchDispatchMode):
         self._store(call, result, nodes, bool(targets), previous)
         return result
 
-    def _trace_empty(self, call: Call, signature: _Signature, run: Callable[[], Any]) -> Any:
+    def _trace_empty(self, call: Call, signature: Signature, run: Callable[[], Any]) -> Any:
         """An operand has no elements: the result is constant, unchanged or joined from others."""
         result = run()
         if signature.name == "cat":
@@ -275,7 +243,11 @@ class _Recorder(TorchDispatchMode):
         for tensor, node in zip(_tensors_in(result), nodes, strict=False):
             if node is None or not tensor.numel():
                 continue
+            if tensor.is_complex() and node.size == 2 * tensor.numel():
+                tensor = torch.view_as_real(tensor)
             shape = tuple(tensor.shape)
+            if tensor.is_complex():
+                node = Node("unsupported", (), shape, f"complex numbers at {user_line()}")
             node = g.reshape(node, shape) if node.size == tensor.numel() else g.expand(node, shape)
             if call.function.__name__.startswith(("_to_copy", "copy")):
                 node = _converted(node, call.arguments.get("src", call.subject).dtype, tensor.dtype)

@@ -43,7 +43,7 @@ def _log_softmax(x: Node, axes: list[int]) -> Node:
     return shifted - g.log(g.total(g.exp(shifted), axes))
 
 
-def _softmax(x: Node, axes: list[int]) -> Node:
+def softmax(x: Node, axes: list[int]) -> Node:
     weights = g.exp(x - _maximum(g.stop(x), axes))
     return weights / g.total(weights, axes)
 
@@ -84,7 +84,7 @@ _ALONG_AXES: dict[str, Callable[[Node, list[int]], Node]] = {
     "count_nonzero": lambda x, axes: g.total(~~x, axes),
     "logsumexp": _logsumexp,
     "_log_softmax": _log_softmax,
-    "_softmax": _softmax,
+    "_softmax": softmax,
     "cumsum": _running("add"),
     "cumprod": _running("mul"),
     "logcumsumexp": _running("logaddexp"),
@@ -98,15 +98,20 @@ def _along_axes(formula: Callable[[Node, list[int]], Node]) -> Lowering:
 LOWERINGS.update({name: _along_axes(formula) for name, formula in _ALONG_AXES.items()})
 
 
+def first_maximum(x: Node, axes: list[int]) -> tuple[Node, Node]:
+    """The largest value and its place. The whole gradient goes to the first of several."""
+    index = _argmax(x, axes)
+    chosen = g.total(where(g.equal(index, _counter(x, axes)), x, 0.0), axes)
+    return apply("with_gradient", _maximum(x, axes), chosen), index
+
+
 def _extreme(direction: float) -> Lowering:
     def lower(call: Call) -> Node | tuple[Node, Node]:
         x, axes = direction * call.node("self"), call.axes()
         if call["dim"] is None:
             return direction * _maximum(x, axes)
-        # Torch sends the whole gradient to the first of several equal extremes.
-        index = _argmax(x, axes)
-        chosen = g.total(where(g.equal(index, _counter(x, axes)), x, 0.0), axes)
-        return direction * apply("with_gradient", _maximum(x, axes), chosen), index
+        value, index = first_maximum(x, axes)
+        return direction * value, index
 
     return lower
 
@@ -152,24 +157,12 @@ def _distances(call: Call) -> Node:
     return _norm(a - b, 2 if call["p"] is None else call["p"], [-1])
 
 
-@lowers("native_layer_norm")
-def _layer_norm(call: Call) -> tuple[Node, Node, Node]:
-    x, axes = call.node("input"), list(range(-len(call["normalized_shape"]), 0))
-    mean = _mean(x, axes)
-    scale = g.reciprocal(g.sqrt(_mean(g.square(x - mean), axes) + call["eps"]))
-    result = (x - mean) * scale
-    result = result if call["weight"] is None else result * call.node("weight")
-    return result if call["bias"] is None else result + call.node("bias"), mean, scale
-
-
-@lowers("sort", "topk")
-def _sort(call: Call) -> tuple[Node, Node]:
-    x, (axis,) = call.node("self"), call.axes()
+def _sorted(call: Call, x: Node, axis: int, descending: bool) -> tuple[Node, Node]:
     shape = pad(x.shape, -axis)
     length = shape[axis]
     if length > _LONGEST_SORT:
         raise Unsupported(f"sorting more than {_LONGEST_SORT} values")
-    key = g.stop(-x if call["descending"] or call["largest"] else x)
+    key = g.stop(-x if descending else x)
     call.context.guard(~apply("ne", key, key))
     own = g.reshape(key, (*shape, 1))
     others = g.rearrange(key, len(shape), lambda at: at[..., None].swapaxes(axis - 1, -1))
@@ -178,9 +171,30 @@ def _sort(call: Call) -> tuple[Node, Node]:
     rank = g.reshape(g.total(ahead, [-1]), shape)
     starts = first_along(positions(shape), len(shape) + axis)
     slots = starts + rank * float(row_major_strides(shape)[axis])
-    values, indices = g.scatter(x, slots, shape), g.scatter(g.const(counter), slots, shape)
-    kept = call["k"] or length
-    return g.select(values, axis, 0, kept), g.select(indices, axis, 0, kept)
+    return g.scatter(x, slots, shape), g.scatter(g.const(counter), slots, shape)
+
+
+@lowers("sort", "topk")
+def _sort(call: Call) -> list[Node]:
+    x, (axis,) = call.node("self"), call.axes()
+    parts = _sorted(call, x, axis, bool(call["descending"] or call["largest"]))
+    return [g.select(part, axis, 0, call["k"] or _count(x, [axis])) for part in parts]
+
+
+@lowers("median")
+def _median(call: Call) -> Node | list[Node]:
+    x, axis = call.node("self"), call.axes()[-1]
+    if call["dim"] is None:
+        x = g.reshape(x, (x.size,))
+    middle = (_count(x, [axis]) - 1) // 2
+    return [g.select(part, axis, middle) for part in _sorted(call, x, axis, False)]
+
+
+@lowers("cummax", "cummin")
+def _running_extreme(call: Call) -> tuple[Node, Node]:
+    x, axes = call.node("self"), call.axes()
+    values = _running("maximum" if "max" in call.function.__name__ else "minimum")(x, axes)
+    return values, _running("maximum")(g.equal(values, x) * _counter(x, axes), axes)
 
 
 @lowers("searchsorted", "bucketize")
