@@ -92,6 +92,7 @@ def _attention(call: Call) -> tuple[Node, Node]:
     if call["attn_mask"] is not None:
         scores = scores + call.node("attn_mask")
     if call["is_causal"]:
-        scores = g.where(np.tri(*linalg.dims(scores)[-2:]), scores, -math.inf)
+        queries, keys = linalg.dims(scores)[-2:]
+        scores = g.where(np.tri(queries, keys), scores, -math.inf)
     result = linalg.matmul(softmax(scores, [-1]), call.node("value"))
     return result, Node("unsupported", (), (), "the normaliser of attention is used")

@@ -233,9 +233,10 @@ class _Recorder(TorchDispatchMode):
         if not tensors or any(tensor.layout != torch.strided for tensor in tensors):
             self.refusal = self.refusal or reason
             return result
-        for tensor in targets or tensors:
+        for tensor in {*targets, *tensors}:
             unknown = Node("unsupported", (), tuple(tensor.shape), reason)
-            (self.memory.write if targets else self.memory.bind)(tensor, unknown)
+            is_new = all(tensor is not target for target in targets)
+            (self.memory.bind if is_new else self.memory.write)(tensor, unknown)
         return result
 
     def _store(self, call: Call, result: Any, nodes: Any, in_place: bool, old: list[Node]) -> None:

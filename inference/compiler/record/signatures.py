@@ -52,7 +52,7 @@ def signature_of(function: Any) -> Signature:
     if function.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
         # Some of these, such as `reshape`, are marked as views but may copy.
         decomposition, is_view = function.decompose, False
-    elif not (name in LOWERINGS or name in DECISIONS or written or is_random):
+    elif not (name in LOWERINGS or name in DECISIONS or is_random):
         decomposition = decomposition_table.get(function) or getattr(function, "impl_aten", None)
     functional = _out_of_place(function, name) if written else function
     defaults = {a.name: a.default_value for a in arguments}
