@@ -5,6 +5,7 @@ from inference.program.errors import ModelError, check_names, is_rejection
 from inference.program.inspection import Inspection, inspect_model
 from inference.program.log_joint import make_log_joint_fn
 from inference.program.potential import Potential
+from inference.program.purpose import elbo_scope, estimating_elbo
 from inference.program.repairs import Repairs
 from inference.program.scopes import PYRO_LOCK, evaluation_mode, isolated_params, seeded
 from inference.program.sites import Site
@@ -18,6 +19,8 @@ __all__ = [
     "Repairs",
     "Site",
     "check_names",
+    "elbo_scope",
+    "estimating_elbo",
     "evaluation_mode",
     "inspect_model",
     "is_rejection",

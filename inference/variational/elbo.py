@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from inference.program import PYRO_LOCK, ModelError, seeded
+from inference.program import PYRO_LOCK, ModelError, elbo_scope, seeded
 from inference.program.arguments import map_arguments
 from inference.variational.enumeration import Enumeration, needs_enumeration
 from inference.variational.estimator import Estimator
@@ -33,9 +33,13 @@ def elbo_loss(pair: Pair, batch: Batch, particles: int) -> Loss:
             model_run, guide_run = pair.run(batch)
             return estimator.loss(model_run.sites, guide_run.sites)
 
-    if particles == 1:
-        return one_draw
-    return lambda batch: torch.stack([one_draw(batch) for _ in range(particles)]).mean()
+    def loss(batch: Batch) -> Tensor:
+        with elbo_scope():
+            if particles == 1:
+                return one_draw(batch)
+            return torch.stack([one_draw(batch) for _ in range(particles)]).mean()
+
+    return loss
 
 
 def _layout(batch: Batch) -> tuple:

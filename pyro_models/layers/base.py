@@ -1,0 +1,92 @@
+"""The base of every layer whose weights are random."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+
+@dataclass
+class Draw:
+    """The values of a layer's sites for one run of a network.
+
+    Attributes:
+        values: The value of each site, by its name within the layer.
+        posteriors: The distributions that the values came from, if the layer may give each row its
+            own draw from them or integrate them out. Otherwise None, and ``forward`` must use
+            exactly ``values``.
+        memo: Whatever the layer keeps between calls within this run.
+    """
+
+    values: dict[str, Tensor]
+    posteriors: Mapping[str, Any] | None = None
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+
+class BayesianLayer(nn.Module):
+    """A module with latent sites, a prior for each, and a guide of its own.
+
+    A new layer implements four things, and never calls ``pyro.sample`` itself:
+
+    * :meth:`priors` yields ``(name, distribution)`` for each site;
+    * :meth:`posteriors` returns the guide's reparameterised distribution for the same names;
+    * :meth:`variational_parameters` lists the parameters that only the guide needs. All others,
+      such as inducing points, are registered by the model;
+    * ``forward`` calls :meth:`draw` once, and computes its output from the :class:`Draw`.
+
+    Distributions are Pyro's, with every axis an event axis. ``sample_prior``, ``sample_posterior``
+    and ``kl_divergence`` then find the layer anywhere in a network, children of layers included.
+
+    Attributes:
+        kl_weight: Multiplies this layer's KL term in an ELBO that uses its own guide.
+    """
+
+    kl_weight: float = 1.0
+    _bound: Draw | None = None
+
+    def priors(self, values: Mapping[str, Tensor]) -> Iterator[tuple[str, Distribution]]:
+        """Each site's prior, parents first. ``values`` holds the sites yielded so far."""
+        raise NotImplementedError
+
+    def posteriors(self) -> dict[str, Distribution]:
+        """Each site's distribution under the layer's guide, in the order of :meth:`priors`."""
+        raise NotImplementedError
+
+    def variational_parameters(self) -> Iterator[nn.Parameter]:
+        """The parameters of :meth:`posteriors` that the model does not read."""
+        raise NotImplementedError
+
+    def draw(self) -> Draw:
+        """The values that Pyro chose for this run or, in a plain call, a fresh posterior draw.
+
+        ``posteriors`` is set only in training mode: in a plain call, or when an ELBO is being
+        estimated with the layer's own guide.
+        """
+        if self._bound is not None:
+            return self._bound
+        posteriors = self.posteriors()
+        return Draw(_Fresh(posteriors), posteriors if self.training else None)
+
+    def kl_divergence(self) -> Tensor:
+        """KL(posterior || prior), a scalar: analytic where torch has the formula, else one draw."""
+        posteriors = self.posteriors()
+        values, terms = _Fresh(posteriors), []
+        for name, prior in self.priors(values):
+            try:
+                terms.append(torch.distributions.kl_divergence(posteriors[name], prior))
+            except NotImplementedError:
+                terms.append(posteriors[name].log_prob(values[name]) - prior.log_prob(values[name]))
+        return sum(terms[1:], terms[0]) if terms else torch.zeros(())
+
+
+class _Fresh(dict):
+    """Draws each value when it is first read, so that nothing is drawn in vain."""
+
+    def __init__(self, posteriors: Mapping[str, Distribution]) -> None:
+        self.posteriors = posteriors
+
+    def __missing__(self, name: str) -> Tensor:
+        return self.setdefault(name, self.posteriors[name].rsample())

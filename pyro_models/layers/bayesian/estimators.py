@@ -1,0 +1,79 @@
+"""Ways to estimate the gradient through random weights, each written once for all layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from inference.program import ModelError
+from pyro_models.layers.base import Draw
+from pyro_models.layers.bayesian.weights import RandomWeights
+
+
+class Reparameterization(RandomWeights):
+    """One draw W = mean + scale * noise serves the whole batch (Blundell et al. 2015)."""
+
+    _map: Callable[..., Tensor]  # the twin's output for (input, weight, bias)
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self._exact(self.draw(), input, *args, **kwargs)
+
+    def _exact(self, draw: Draw, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        bias = draw.values["bias"] if "bias" in self._initializers else None
+        return self._map(input, draw.values["weight"], bias, *args, **kwargs)
+
+
+class Flipout(Reparameterization):
+    """Row n gets the weights mean + (W - mean) * r_n s_n^T, for random signs r and s.
+
+    Each row's weights follow the posterior and are uncorrelated with other rows', so the variance
+    of the gradient falls as 1 / batch size (Wen et al. 2018, "Flipout"). Rows lie along the first
+    axis. All positions within a row share its weights, as do repeated calls within one Pyro run.
+    """
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        draw, spatial = self.draw(), self.weight.dim() - 2
+        if draw.posteriors is None or input.dim() < spatial + 2:
+            return self._exact(draw, input, *args, **kwargs)
+        output = self._map(input, self.weight, self.bias, *args, **kwargs)
+        if len(input) not in draw.memo:
+            sizes = [input.shape[-1 - spatial], output.shape[-1 - spatial]]
+            draw.memo[len(input)] = _signs(len(input), sum(sizes), output).split(sizes, 1)
+        shape = len(input), *[1] * (input.dim() - spatial - 2), -1, *[1] * spatial
+        before, after = (signs.unflatten(1, shape[1:]) for signs in draw.memo[len(input)])
+        weight = draw.values["weight"] - self.weight
+        bias = None if self.bias is None else draw.values["bias"] - self.bias
+        return torch.addcmul(
+            output, self._map(input * before, weight, bias, *args, **kwargs), after
+        )
+
+
+class LocalReparameterization(Reparameterization):
+    """Draws each row's output from N(x mean^T, x^2 (scale^2)^T) (Kingma et al. 2015).
+
+    That is right only if a row meets the weights once. Input with more than two axes therefore
+    gets one draw of the weights, and a second call within one Pyro run is refused.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        draw = self.draw()
+        if draw.posteriors is None or input.dim() > 2:
+            return self._exact(draw, input)
+        if draw.memo:
+            raise ModelError(
+                f"{type(self).__name__} was called twice with one draw of its weights. Its noise "
+                "would differ between the calls, which biases the ELBO. Use LinearFlipout."
+            )
+        draw.memo["called"] = True
+        bias = None if self.bias is None else draw.posteriors["bias"].variance
+        variance = functional.linear(input * input, draw.posteriors["weight"].variance, bias)
+        # The square root has no derivative at the zero that an all-zero row gives.
+        scale = variance.clamp(min=torch.finfo(variance.dtype).tiny).sqrt()
+        mean = self._map(input, self.weight, self.bias)
+        return torch.addcmul(mean, scale, torch.randn_like(mean))
+
+
+def _signs(rows: int, columns: int, like: Tensor) -> Tensor:
+    return like.new_empty(rows, columns).random_(2).mul_(2).sub_(1)

@@ -1,0 +1,58 @@
+"""A factorised normal over a whole tensor, with few passes over its entries."""
+
+import math
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import constraints, register_kl
+
+_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+_NO_SHAPE = torch.Size()
+
+
+class TensorNormal(dist.TorchDistribution):
+    """``Normal(loc, exp(log_scale))`` over one event of ``shape``, to which both broadcast."""
+
+    arg_constraints: dict = {}  # noqa: RUF012
+    has_rsample = True
+
+    def __init__(self, loc: Tensor, log_scale: Tensor, shape: torch.Size) -> None:
+        self.loc, self.log_scale, self.scale = loc, log_scale, log_scale.exp()
+        super().__init__(_NO_SHAPE, shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return constraints.independent(constraints.real, self.event_dim)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc.expand(self.event_shape)
+
+    @property
+    def variance(self) -> Tensor:
+        return self.scale.square().expand(self.event_shape)
+
+    def rsample(self, sample_shape: Any = _NO_SHAPE) -> Tensor:
+        shape = self.shape(torch.Size(sample_shape))
+        noise = torch.randn(shape, dtype=self.loc.dtype, device=self.loc.device)
+        return torch.addcmul(self.loc, self.scale, noise)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        squares = ((value - self.loc) / self.scale).square().flatten(-self.event_dim).sum(-1)
+        constant = self.event_shape.numel() * _LOG_ROOT_TWO_PI
+        return -0.5 * squares - self.total_log_scale() - constant
+
+    def total_log_scale(self) -> Tensor:
+        """The sum of log scales over the event."""
+        return self.log_scale.sum() * (self.event_shape.numel() // max(self.log_scale.numel(), 1))
+
+
+@register_kl(TensorNormal, TensorNormal)
+def _kl(posterior: TensorNormal, prior: TensorNormal) -> Tensor:
+    shift, spread = posterior.mean - prior.loc, posterior.scale.expand(posterior.event_shape)
+    squares = torch.addcmul(shift * shift, spread, spread)
+    precision = prior.scale**-2
+    scaled = (squares * precision).sum() if precision.dim() else squares.sum() * precision
+    return 0.5 * (scaled - shift.numel()) + prior.total_log_scale() - posterior.total_log_scale()
