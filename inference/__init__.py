@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from inference import imports
+from inference import collector
 
 if TYPE_CHECKING:
     from inference.mcmc import NUTS, ConvergenceWarning, FallbackWarning, sample
@@ -38,7 +38,7 @@ _SUBPACKAGES = {
 def __getattr__(name: str) -> Any:
     for subpackage, names in _SUBPACKAGES.items():
         if name in names:
-            return getattr(imports.load(f"inference.{subpackage}"), name)
+            return getattr(collector.load(f"inference.{subpackage}"), name)
     raise AttributeError(f"module 'inference' has no attribute {name!r}")
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from inference import collector
 from inference.compiler.agreement import agrees
 from inference.compiler.emit.machine import MachineCode
 from inference.compiler.errors import Unsupported
@@ -108,6 +109,7 @@ def _matches_torch(compiled: CompiledDensity, log_density: LogDensity, point: Te
     )
 
 
+@collector.paused()
 def _compile_branch(
     log_density: LogDensity, point: Tensor, others: MachineCode | None
 ) -> MachineCode:

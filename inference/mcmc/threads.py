@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from inference import imports
+from inference import collector
 from inference.mcmc.density import Density, model_density
 from inference.mcmc.state import ChainState, Run, Settings
 from inference.program import Potential
@@ -72,7 +72,7 @@ def run_here(
 ) -> Outcome:
     """Compile the model and run the jobs. Ctrl-C ends them early and keeps what is finished."""
     started = time.perf_counter()
-    native = imports.load("inference.mcmc.chain")  # Numba, and the sampler from its cache
+    native = collector.load("inference.mcmc.chain")  # Numba, and the sampler from its cache
     density, reason = model_density(potential, points)
     if reason is not None:
         on_fallback(reason)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from inference import imports
+from inference import collector
 from inference.program import ModelError, Site, check_names
 
 _PARAMS = "learned_params"
@@ -35,7 +35,7 @@ def to_arviz(
         attrs: Attributes of each group with draws. Booleans are stored as integers.
         params: Constrained values of `pyro.param`s, for `predict` and `log_likelihood`.
     """
-    arviz, xarray = imports.load("arviz"), imports.load("xarray")
+    arviz, xarray = collector.load("arviz"), collector.load("xarray")
     sites, coords, dims = sites or {}, coords or {}, dims or {}
     check_labels(sites, coords, dims)
     attributes = {

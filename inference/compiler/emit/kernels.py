@@ -23,6 +23,7 @@ _Combine = Callable[[Value, Value], Value]
 _PRODUCT_RANGE = 1e-290, 1e290
 _LONGEST_PAIRED_BODY = 80
 _MOST_WRITTEN_OUT = 8
+_FEWEST_PACKED = 4
 
 
 def _combiner(node: Node) -> tuple[_Combine, float]:
@@ -180,6 +181,7 @@ class Kernels:
         for task in tasks:
             node = task.node
             combine, neutral = _combiner(node)
+            packed = _packed(values, task) if at.width == 1 else {}
             for key, points in _destinations(task).items():
                 if node.op == "scatter":
                     value, flat = (values.get(operand, key).real() for operand in task.operands)
@@ -190,7 +192,7 @@ class Kernels:
                     value = at.load(at.computed_address(self._plan.dense[node.args[0]], flat))
                 elif task.slots is None and node.op not in g.REDUCTIONS:
                     args = [values.get(arg, key) for arg in node.args]
-                    value = maths.elementwise(node.op, args, compact)
+                    value = packed.get(key) or maths.elementwise(node.op, args, compact)
                 else:
                     terms = [values.product(task.operands, point) for point in points]
                     if node.op == "sum_log" and (task, key) in accumulators:
@@ -214,6 +216,16 @@ class Kernels:
                     self._write(at, task, key, value)
         for accumulator, factor in products:
             _multiply(accumulator, factor)
+
+
+def _packed(values: "_Values", task: Task) -> dict[Coordinates, Value]:
+    """Several scalar calls of one long function, done at once in the lanes of a vector."""
+    points = list(_destinations(task)) if task.node.op in maths.LONG else []
+    if len(points) < _FEWEST_PACKED:
+        return {}
+    lanes = [values.get(task.node.args[0], point).real() for point in points]
+    result = maths.elementwise(task.node.op, [lanes[0].code.vector(lanes)], compact=True)
+    return {point: result.lane(k) for k, point in enumerate(points)}
 
 
 def _widened(value: Value, width: int, neutral: float) -> Value:

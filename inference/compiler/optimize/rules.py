@@ -31,7 +31,9 @@ def _sigmoid(node: Node) -> Node:
 
 def _logaddexp(node: Node) -> Node:
     a, b = node.args
-    return where(a < b, b, a) + g.log1p(_decay(gap(a, b)))
+    decay = _decay(gap(a, b))
+    # A logsumexp of two rounds 1 + decay, as torch's does; that logarithm is the quicker one.
+    return where(a < b, b, a) + (g.log(1.0 + decay) if node.attr else g.log1p(decay))
 
 
 def _xlogy(node: Node) -> Node:

@@ -1,6 +1,7 @@
 """Lowerings of the ATen operations behind `torch.nn` layers."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ def _windows(call: Call, shape: tuple[int, ...], kernel: list[int]) -> np.ndarra
     margins = [(0, 0)] * (len(shape) - rank) + [(size, size) for size in padding]
     padded = np.pad(positions(shape), margins, constant_values=-1)
     spans = [step * (size - 1) + 1 for step, size in zip(dilation, kernel, strict=True)]
-    windows = sliding_window_view(padded, spans, tuple(range(-rank, 0)))
+    windows: Any = sliding_window_view(padded, spans, tuple(range(-rank, 0)))
     windows = windows[..., *(slice(None, None, step) for step in stride + dilation)]
     return windows.reshape(*windows.shape[:-rank], -1)
 

@@ -32,7 +32,8 @@ def _logsumexp(x: Node, axes: list[int]) -> Node:
     if _count(x, axes) == 1:
         return x
     if len(axes) == 1 and _count(x, axes) == 2:
-        return apply("logaddexp", g.select(x, axes[0], 0), g.select(x, axes[0], 1))
+        pair = [g.select(x, axes[0], k) for k in range(2)]
+        return Node("logaddexp", pair, pair[0].shape, "rounded")
     top = _maximum(g.stop(x), axes)
     top = where(g.absolute(top) < math.inf, top, 0.0)
     return g.log(g.total(g.exp(x - top), axes)) + top
