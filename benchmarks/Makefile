@@ -6,13 +6,19 @@ CONDA ?= micromamba
 
 PY := $(abspath $(PEERS_DIR))/py
 STAN := $(abspath $(PEERS_DIR))/stan
+LAYERS := $(abspath $(PEERS_DIR))/layers
 CMDSTAN := $(STAN)/bin/cmdstan
 
-.PHONY: peers python stan
+.PHONY: peers python stan layers
 
-peers: python stan
+peers: python stan layers
 python: $(PY)/installed
 stan: $(STAN)/tuned
+layers: $(LAYERS)/installed
+
+$(LAYERS)/installed: requirements-layer-peers.txt
+	../.venv/bin/python -m pip install --quiet --no-deps --upgrade --target $(LAYERS) -r $<
+	touch $@
 
 $(PY)/installed: requirements-peers.txt
 	$(PEERS_PYTHON) -m venv $(PY)

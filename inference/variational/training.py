@@ -75,7 +75,8 @@ class Training:
                 if step % 20 == 0:
                     bar.set_postfix_str(f"loss {losses[-20:].mean():.6g}", refresh=False)
                 bar.update()
-                done = self.steps is None and plateaus.settled(losses, self._parameters)
+                may_stop = self.steps is None and not self._warming_up()
+                done = may_stop and plateaus.settled(losses, self._parameters)
                 if self.validate and (done or step % window == 0 or step == limit):
                     done |= self._validation_has_stalled(early_stopping)
                 requests = [callback(self.fit) for callback in self.callbacks]
@@ -89,6 +90,16 @@ class Training:
                         stacklevel=3,
                     )
         early_stopping.restore()
+        if self._warming_up():
+            warnings.warn(
+                "The fit ended before its annealing did, so the result is not the posterior. "
+                "Take more steps, or anneal over fewer.",
+                stacklevel=3,
+            )
+
+    def _warming_up(self) -> bool:
+        """Whether a callback is still changing the objective, so that losses cannot be compared."""
+        return any(getattr(callback, "warming_up", False) for callback in self.callbacks)
 
     def _gradient_versions(self) -> dict[Tensor, int]:
         modules = self.pair.parameters.modules.values()
@@ -189,7 +200,7 @@ class Training:
         assert self.validate is not None
         loss = self.validate()
         self.fit.validation_losses = np.append(self.fit.validation_losses, loss)
-        if self.steps is not None:
+        if self.steps is not None or self._warming_up():
             return False
         state = [*self._parameters, *self.pair.parameters.module_state().values()]
         return early_stopping.should_stop(loss, state)

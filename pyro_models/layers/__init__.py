@@ -1,24 +1,91 @@
 """Layers that stand where those of ``torch.nn`` would, and that run inside Pyro programs."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pyro_models.layers.annealing import KLAnnealing
 from pyro_models.layers.base import BayesianLayer, Draw
-from pyro_models.layers.bayesian.initializers import TrainableNormal
+from pyro_models.layers.bayesian.conversion import bayesianize
+from pyro_models.layers.bayesian.convolution import (
+    Conv1dFlipout,
+    Conv1dReparameterization,
+    Conv2dFlipout,
+    Conv2dReparameterization,
+    Conv3dFlipout,
+    Conv3dReparameterization,
+    ConvTranspose2dFlipout,
+    ConvTranspose2dReparameterization,
+)
+from pyro_models.layers.bayesian.embedding import EmbeddingReparameterization
+from pyro_models.layers.bayesian.initializers import (
+    TrainableDeterministic,
+    TrainableGlorotNormal,
+    TrainableHeNormal,
+    TrainableNormal,
+)
 from pyro_models.layers.bayesian.linear import (
     LinearFlipout,
     LinearLocalReparameterization,
     LinearReparameterization,
 )
-from pyro_models.layers.bayesian.priors import NormalPrior
+from pyro_models.layers.bayesian.priors import HorseshoePrior, NormalPrior, ScaleMixturePrior
 from pyro_models.layers.programs import kl_divergence, sample_posterior, sample_prior
+from pyro_models.layers.stochastic import (
+    Bernoulli,
+    Categorical,
+    MixtureLogistic,
+    Normal,
+    Poisson,
+    StochasticOutput,
+)
+
+if TYPE_CHECKING:
+    from pyro_models.layers.gaussian_process import GaussianProcess, SparseGaussianProcess
 
 __all__ = [
     "BayesianLayer",
+    "Bernoulli",
+    "Categorical",
+    "Conv1dFlipout",
+    "Conv1dReparameterization",
+    "Conv2dFlipout",
+    "Conv2dReparameterization",
+    "Conv3dFlipout",
+    "Conv3dReparameterization",
+    "ConvTranspose2dFlipout",
+    "ConvTranspose2dReparameterization",
     "Draw",
+    "EmbeddingReparameterization",
+    "GaussianProcess",
+    "HorseshoePrior",
+    "KLAnnealing",
     "LinearFlipout",
     "LinearLocalReparameterization",
     "LinearReparameterization",
+    "MixtureLogistic",
+    "Normal",
     "NormalPrior",
+    "Poisson",
+    "ScaleMixturePrior",
+    "SparseGaussianProcess",
+    "StochasticOutput",
+    "TrainableDeterministic",
+    "TrainableGlorotNormal",
+    "TrainableHeNormal",
     "TrainableNormal",
+    "bayesianize",
     "kl_divergence",
     "sample_posterior",
     "sample_prior",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # The names that are not yet defined need GPyTorch, which is slow to load.
+    if name in __all__:
+        return getattr(import_module(f"{__name__}.gaussian_process"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -5,8 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor, nn
 from torch.distributions import Distribution
+
+from inference.program import ModelError
+from inference.variational.parameters import Parameters
 
 
 @dataclass
@@ -18,11 +22,14 @@ class Draw:
         posteriors: The distributions that the values came from, if the layer may give each row its
             own draw from them or integrate them out. Otherwise None, and ``forward`` must use
             exactly ``values``.
+        rows: The length of the network's first argument, if known. An input of another length
+            does not have one entry a row along its first axis.
         memo: Whatever the layer keeps between calls within this run.
     """
 
     values: dict[str, Tensor]
     posteriors: Mapping[str, Any] | None = None
+    rows: int | None = None
     memo: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -67,6 +74,7 @@ class BayesianLayer(nn.Module):
         """
         if self._bound is not None:
             return self._bound
+        self._check_plain_call()
         posteriors = self.posteriors()
         return Draw(_Fresh(posteriors), posteriors if self.training else None)
 
@@ -80,6 +88,15 @@ class BayesianLayer(nn.Module):
             except NotImplementedError:
                 terms.append(posteriors[name].log_prob(values[name]) - prior.log_prob(values[name]))
         return sum(terms[1:], terms[0]) if terms else torch.zeros(())
+
+    def _check_plain_call(self) -> None:
+        # A fit's scope only holds parameters; any other handler means that a program is running.
+        if any(not isinstance(handler, Parameters) for handler in _PYRO_STACK):
+            raise ModelError(
+                f"{type(self).__name__} was called in a Pyro program without declaring its sites, "
+                "so its prior would be ignored. Call layers.sample_prior(net)(x) in the model, "
+                "and layers.sample_posterior(net) in the guide."
+            )
 
 
 class _Fresh(dict):

@@ -8,7 +8,7 @@ import pyro
 import torch
 from pyro.poutine.indep_messenger import IndepMessenger
 from pyro.poutine.mask_messenger import MaskMessenger
-from pyro.poutine.messenger import block_messengers
+from pyro.poutine.messenger import Messenger, block_messengers
 from pyro.poutine.runtime import _PYRO_STACK, am_i_wrapped
 from pyro.poutine.scale_messenger import ScaleMessenger
 from torch import Tensor, nn
@@ -27,8 +27,11 @@ class SampledNetwork:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         earlier = {layer: layer._bound for layer in self.draws}
+        first = next(iter((*args, *kwargs.values())), None)
+        rows = first.shape[0] if isinstance(first, Tensor) and first.dim() else None
         try:
             for layer, draw in self.draws.items():
+                draw.rows = rows
                 vars(layer)["_bound"] = draw
             return self.net(*args, **kwargs)
         finally:
@@ -70,13 +73,13 @@ def sample_posterior(net: nn.Module, name: str = "net") -> SampledNetwork:
     Outside Pyro, the result is one function drawn from the posterior.
     """
     found, draws, for_elbo = list(bayesian_layers(net, name)), {}, estimating_elbo()
-    with _outside_plates(name):
+    with _outside_plates(name), _Observations() if for_elbo else nullcontext() as observations:
         _register(net, name, found, variational=True)
         for path, layer in found:
             posteriors: dict[str, Any] = layer.posteriors()
             values = {site: pyro.sample(f"{path}.{site}", fn) for site, fn in posteriors.items()}
             draws[layer] = Draw(values)
-            if not for_elbo:
+            if observations is None or any(f"{path}.{s}" in observations.names for s in values):
                 continue
             for value in values.values():
                 # Replay hands the model this very tensor; any other value lacks the mark.
@@ -101,6 +104,17 @@ def bayesian_layers(net: nn.Module, name: str = "net") -> Iterator[tuple[str, Ba
     for path, module in net.named_modules(prefix=name):
         if isinstance(module, BayesianLayer):
             yield path, module
+
+
+class _Observations(Messenger):
+    """Notes the sites to which ``condition`` gave a value."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+    def _postprocess_message(self, msg: Any) -> None:
+        if msg["is_observed"]:
+            self.names.add(msg["name"])
 
 
 def _register(

@@ -1,5 +1,7 @@
 """Ways to estimate the gradient through random weights, each written once for all layers."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +22,12 @@ class Reparameterization(RandomWeights):
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return self._exact(self.draw(), input, *args, **kwargs)
 
+    def _by_row(self, draw: Draw, input: Tensor) -> bool:
+        """Whether each entry of the input's first axis may get weights of its own."""
+        if draw.posteriors is None or draw.rows not in (None, len(input)):
+            return False
+        return not self._bounded  # both estimators need a normal posterior
+
     def _exact(self, draw: Draw, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         bias = draw.values["bias"] if "bias" in self._initializers else None
         return self._map(input, draw.values["weight"], bias, *args, **kwargs)
@@ -35,14 +43,14 @@ class Flipout(Reparameterization):
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         draw, spatial = self.draw(), self.weight.dim() - 2
-        if draw.posteriors is None or input.dim() < spatial + 2:
+        if input.dim() < spatial + 2 or not self._by_row(draw, input):
             return self._exact(draw, input, *args, **kwargs)
         output = self._map(input, self.weight, self.bias, *args, **kwargs)
         if len(input) not in draw.memo:
             sizes = [input.shape[-1 - spatial], output.shape[-1 - spatial]]
             draw.memo[len(input)] = _signs(len(input), sum(sizes), output).split(sizes, 1)
-        shape = len(input), *[1] * (input.dim() - spatial - 2), -1, *[1] * spatial
-        before, after = (signs.unflatten(1, shape[1:]) for signs in draw.memo[len(input)])
+        axes = *[1] * (input.dim() - spatial - 2), -1, *[1] * spatial
+        before, after = (signs.unflatten(1, axes) for signs in draw.memo[len(input)])
         weight = draw.values["weight"] - self.weight
         bias = None if self.bias is None else draw.values["bias"] - self.bias
         return torch.addcmul(
@@ -59,7 +67,7 @@ class LocalReparameterization(Reparameterization):
 
     def forward(self, input: Tensor) -> Tensor:
         draw = self.draw()
-        if draw.posteriors is None or input.dim() > 2:
+        if draw.posteriors is None or input.dim() > 2 or not self._by_row(draw, input):
             return self._exact(draw, input)
         if draw.memo:
             raise ModelError(
@@ -76,4 +84,11 @@ class LocalReparameterization(Reparameterization):
 
 
 def _signs(rows: int, columns: int, like: Tensor) -> Tensor:
-    return like.new_empty(rows, columns).random_(2).mul_(2).sub_(1)
+    """Eight signs from each random number, since drawing the numbers is what takes time."""
+    codes = torch.randint(256, (rows, -(-columns // 8)), device=like.device)
+    return functional.embedding(codes, _sign_table(like.dtype, like.device)).flatten(1)[:, :columns]
+
+
+@functools.cache
+def _sign_table(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(list(itertools.product((-1, 1), repeat=8)), dtype=dtype, device=device)

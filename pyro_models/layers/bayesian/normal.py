@@ -1,4 +1,4 @@
-"""A factorised normal over a whole tensor, with few passes over its entries."""
+"""Normal distributions over a whole tensor, which make few passes over its entries."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import constraints, register_kl
+from torch.distributions import Independent, Normal, constraints, kl_divergence, register_kl
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _NO_SHAPE = torch.Size()
@@ -49,6 +49,35 @@ class TensorNormal(dist.TorchDistribution):
         return self.log_scale.sum() * (self.event_shape.numel() // max(self.log_scale.numel(), 1))
 
 
+class ScaleMixture(dist.TorchDistribution):
+    """Each entry of one event of ``shape`` is N(0, scales[k]^2) with probabilities[k], k = 0, 1."""
+
+    arg_constraints: dict = {}  # noqa: RUF012
+
+    def __init__(self, probabilities: Tensor, scales: Tensor, shape: torch.Size) -> None:
+        self.probabilities, self.scales = probabilities, scales
+        super().__init__(_NO_SHAPE, shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return constraints.independent(constraints.real, self.event_dim)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.scales.new_zeros(self.event_shape)
+
+    def sample(self, sample_shape: Any = _NO_SHAPE) -> Tensor:
+        noise = self.scales.new_empty(self.shape(torch.Size(sample_shape))).normal_()
+        first = torch.rand_like(noise) < self.probabilities[0]
+        return noise * torch.where(first, self.scales[0], self.scales[1])
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        heights = (self.probabilities / self.scales).log() - _LOG_ROOT_TWO_PI
+        curvatures, squares = -0.5 / self.scales.square(), value.square()
+        first, second = (torch.addcmul(heights[k], squares, curvatures[k]) for k in range(2))
+        return torch.logaddexp(first, second).flatten(-self.event_dim).sum(-1)
+
+
 @register_kl(TensorNormal, TensorNormal)
 def _kl(posterior: TensorNormal, prior: TensorNormal) -> Tensor:
     shift, spread = posterior.mean - prior.loc, posterior.scale.expand(posterior.event_shape)
@@ -56,3 +85,9 @@ def _kl(posterior: TensorNormal, prior: TensorNormal) -> Tensor:
     precision = prior.scale**-2
     scaled = (squares * precision).sum() if precision.dim() else squares.sum() * precision
     return 0.5 * (scaled - shift.numel()) + prior.total_log_scale() - posterior.total_log_scale()
+
+
+@register_kl(TensorNormal, Independent)
+def _kl_to_any(posterior: TensorNormal, prior: Independent) -> Tensor:
+    entries = Normal(posterior.mean, posterior.scale, validate_args=False)
+    return kl_divergence(Independent(entries, posterior.event_dim), prior)

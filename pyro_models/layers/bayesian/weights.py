@@ -1,24 +1,29 @@
 """What turns a ``torch.nn`` layer into one with random weights."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyro_models.layers.base import BayesianLayer
-from pyro_models.layers.bayesian.initializers import TrainableNormal
+from pyro_models.layers.bayesian.initializers import (
+    Initializer,
+    TrainableDeterministic,
+    TrainableNormal,
+)
 from pyro_models.layers.bayesian.normal import TensorNormal
-from pyro_models.layers.bayesian.priors import NormalPrior, Prior
+from pyro_models.layers.bayesian.priors import Prior, own_prior
 
 
 class RandomWeights(BayesianLayer):
     """Comes before a ``torch.nn`` layer among a class's bases, and takes that layer's arguments.
 
     The twin's ``weight`` and ``bias`` are the means of a factorised normal posterior, and
-    ``weight_log_scale`` and ``bias_log_scale`` are the logs of its standard deviations.
+    ``weight_log_scale`` and ``bias_log_scale`` are the logs of its standard deviations. Under
+    a prior with bounds, that normal is mapped onto the prior's support.
 
     Args:
         weight_prior, bias_prior: A prior of this package or any distribution; N(0, 1) by default.
@@ -27,28 +32,36 @@ class RandomWeights(BayesianLayer):
 
     weight: Tensor
     bias: Tensor | None
+    _bounded = False
 
     def __init__(
         self,
         *args: Any,
         weight_prior: Prior | Distribution | None = None,
         bias_prior: Prior | Distribution | None = None,
-        weight_initializer: TrainableNormal | None = None,
-        bias_initializer: TrainableNormal | None = None,
+        weight_initializer: Initializer | None = None,
+        bias_initializer: Initializer | None = None,
         **kwargs: Any,
     ) -> None:
-        self._initializers: dict[str, TrainableNormal] = {}
+        self._initializers: dict[str, Initializer] = {}
         super().__init__(*args, **kwargs)
         self._make_random("weight", weight_prior, weight_initializer)
         self._make_random("bias", bias_prior, bias_initializer)
 
-    def _make_random(self, name: str, prior: Any, initializer: TrainableNormal | None) -> None:
+    def _make_random(self, name: str, prior: Any, initializer: Initializer | None) -> None:
         if (loc := getattr(self, name, None)) is None:
             return
-        own = copy.deepcopy(prior or NormalPrior()).to(loc)
-        own.prepare(loc)
+        if not isinstance(initializer, Initializer | None):
+            raise TypeError(
+                f"{name}_initializer must be one such as layers.TrainableNormal(loc, scale); "
+                f"got {initializer!r}."
+            )
+        own = own_prior(prior, loc)
         self.add_module(f"{name}_prior", own)
-        log_scale = nn.Parameter(torch.empty_like(loc), loc.requires_grad)
+        self._bounded |= own.bijection() is not None
+        log_scale = None
+        if not isinstance(initializer, TrainableDeterministic):
+            log_scale = nn.Parameter(torch.empty_like(loc), loc.requires_grad)
         self.register_parameter(f"{name}_log_scale", log_scale)
         self._initializers[name] = initializer or TrainableNormal()
         self._initializers[name].fill(loc, log_scale)
@@ -65,9 +78,16 @@ class RandomWeights(BayesianLayer):
     def posteriors(self) -> dict[str, Distribution]:
         found = {}
         for name in self._initializers:
-            found.update(getattr(self, f"{name}_prior").posteriors(name))
-            loc = getattr(self, name)
-            found[name] = TensorNormal(loc, getattr(self, f"{name}_log_scale"), loc.shape)
+            prior, loc = getattr(self, f"{name}_prior"), getattr(self, name)
+            log_scale, bijection = getattr(self, f"{name}_log_scale"), prior.bijection()
+            found.update(prior.posteriors(name))
+            if log_scale is None:
+                value = loc if bijection is None else bijection(loc)
+                found[name] = dist.Delta(value, event_dim=loc.dim())
+                continue
+            found[name] = TensorNormal(loc, log_scale, loc.shape)
+            if bijection is not None:
+                found[name] = dist.TransformedDistribution(found[name], [bijection.with_cache()])
         return found
 
     def variational_parameters(self) -> Iterator[nn.Parameter]:
