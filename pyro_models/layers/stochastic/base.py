@@ -51,6 +51,10 @@ class StochasticOutput(nn.Module):
 
     def distribution(self, features: Tensor) -> Any:
         """The output's distribution. Nothing is drawn, and no site is declared."""
+        return self.build(self.split(features))
+
+    def split(self, features: Tensor) -> Tensor:
+        """The projected features, with shape ``(parameters_per_unit, ..., units)``."""
         parameters = as_float_tensor(features).movedim(self.dim, -1)
         if self.projection is not None:
             parameters = self.projection(parameters)
@@ -61,10 +65,10 @@ class StochasticOutput(nn.Module):
                 f"{self.dim}; got shape {tuple(features.shape)}. Resize the layer before it, or "
                 "pass units= to add a projection."
             )
-        return self.build(parameters.unflatten(-1, (count, -1)).movedim(-2, 0))
+        return parameters.unflatten(-1, (count, -1)).movedim(-2, 0)
 
     def build(self, parameters: Tensor) -> Any:
-        """The distribution for ``parameters`` of shape ``(parameters_per_unit, ..., units)``."""
+        """The distribution for what :meth:`split` returns."""
         raise NotImplementedError
 
     def in_input_order(self, parameters: Tensor) -> Tensor:

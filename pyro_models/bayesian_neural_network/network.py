@@ -1,0 +1,258 @@
+"""``BayesianNeuralNetwork``: a likelihood on the output of a network of Bayesian layers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor, nn
+
+import inference
+from inference.variational.fitted import Fit
+from pyro_models.arrays import to_tensor
+from pyro_models.bayesian_neural_network import summaries
+from pyro_models.bayesian_neural_network.likelihoods import (
+    ConstantNoise,
+    rescaled,
+    split_head,
+)
+from pyro_models.bayesian_neural_network.posteriors import as_result
+from pyro_models.bayesian_neural_network.scaling import Scaling
+from pyro_models.bayesian_neural_network.summaries import ClassPrediction, Prediction, Statistics
+from pyro_models.layers import sample_posterior, sample_prior, stochastic
+from pyro_models.layers.stochastic.base import positive_integer
+from pyro_models.modules import evaluating, register_parameters
+from pyro_models.rv import RandomVariable
+
+_INPUTS_PER_CHUNK, _ROWS_PER_CHUNK = 2**18, 2**12
+
+
+class BayesianNeuralNetwork(nn.Module):
+    """``weights ~ prior``, ``y_n ~ likelihood(net(x_n))``, with the layers' own guide.
+
+    The sites are the layers' (``net.0.weight`` and so on), ``noise`` if it is constant, and ``y``
+    in plate ``data``. MacKay (1992); Blundell et al. (2015), Weight Uncertainty in Neural Networks.
+
+    Args:
+        net: A module from ``(rows, ...)`` to ``(rows, features)``. It is trained in place.
+        likelihood: What the features mean. ``"normal"``: means, with constant noise.
+            ``"heteroscedastic"``: means, then noise scales before a softplus. ``"categorical"``
+            or ``"bernoulli"``: logits. ``"poisson"``: log rates. The default is the stochastic
+            output layer that ends a ``Sequential``, or else ``"normal"``.
+        outputs: The columns of ``y``. With one, ``y`` is ``(rows,)`` or ``(rows, 1)``.
+    """
+
+    def __init__(self, net: nn.Module, likelihood: str | None = None, *, outputs: int = 1) -> None:
+        super().__init__()
+        if not isinstance(net, nn.Module):
+            raise TypeError(f"net must be an nn.Module; got {type(net).__name__}.")
+        self.outputs = positive_integer("outputs", outputs)
+        self.net, self.head = split_head(net, likelihood, outputs)
+        if isinstance(self.head, stochastic.Categorical) and outputs != 1:
+            raise ValueError("A categorical likelihood has one label a row; leave out outputs.")
+        self.x_scaling, self.y_scaling = Scaling("x"), Scaling("y")
+        self._reads_indices = any(
+            isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in net.modules()
+        )
+        if (like := next((p for p in net.parameters() if p.is_floating_point()), None)) is not None:
+            for part in (self.head, self.x_scaling, self.y_scaling):
+                part.to(like.device, like.dtype)
+
+    def model(self, x: Any, y: Any = None) -> Tensor:
+        """The Pyro model, on data in its original units. Without ``y`` it draws the targets."""
+        x, y = self._data(x, y)
+        likelihood = self._likelihood(x, *self._sample_prior())
+        with pyro.plate("data", len(x), dim=-1):
+            return pyro.sample("y", likelihood.to_event(int(self.outputs > 1)), obs=y)
+
+    def guide(self, x: Any = None, y: Any = None) -> None:
+        """The Pyro guide: each layer's own posterior, and a log-normal for constant noise."""
+        self._sample_posterior()
+
+    def standardize(self, x: Any, y: Any) -> None:
+        """Make the network see regression data with mean 0 and spread 1, as ``fit`` does.
+
+        Call it before giving ``model`` to another engine. Only the first call has an effect, as
+        the weights depend on it. Class labels and their inputs, counts and indices are left alone.
+        """
+        x, y = self._checked_data(x, y, torch.float64)
+        scaled = []
+        if not isinstance(self.head, stochastic.Categorical | stochastic.Bernoulli):
+            scaled += [] if self._reads_indices else [(self.x_scaling, x)]
+        if isinstance(self.head, ConstantNoise | stochastic.Normal | stochastic.MixtureLogistic):
+            scaled += [(self.y_scaling, y)]
+        measured = [(part, part.measure(data)) for part, data in scaled if not part.active]
+        for part, moments in measured:
+            part.adopt(moments)
+
+    def fit(self, x: Any, y: Any, *, standardize: bool = True, **options: Any) -> Fit:
+        """Train through ``inference.fit``, which takes ``options``, in batches of 128 by default.
+
+        Pass ``standardize=False`` for a network that was pretrained on the data as it is.
+        """
+        data = self._checked_data(x, y)
+        options.setdefault("batch_size", min(128, len(data[0])))
+        unused = [part for part in (self.x_scaling, self.y_scaling) if not part.active]
+        given = options.pop("callbacks", ())
+        callbacks = [lambda _: unused.clear(), *([given] if callable(given) else given)]
+        try:
+            if standardize:
+                self.standardize(x, y)
+            return inference.fit(self.model, self.guide, *data, callbacks=callbacks, **options)
+        finally:
+            for part in unused:  # data that was refused must not set the scale of the next fit
+                part.forget()
+
+    def predict(
+        self, x: Any, posterior: Any = None, *, draws: int = 200, seed: int | None = None
+    ) -> Prediction | ClassPrediction:
+        """Each row's prediction, with its uncertainty split between noise and the model.
+
+        Args:
+            posterior: An ArviZ result, Pyro's ``MCMC`` or a dict of draws, all of which are used;
+                or a fit or guide to take ``draws`` from. The default is the network's own guide.
+        """
+        x, _ = self._checked_data(x, None)
+        parts = self._average(summaries.average_predictions, x, None, posterior, draws, seed)
+        return type(parts[0])(*map(torch.cat, zip(*parts, strict=True)))
+
+    def log_predictive(
+        self, x: Any, y: Any, posterior: Any = None, *, draws: int = 1000, seed: int | None = None
+    ) -> Tensor:
+        """``log mean_s p(y_n | x_n, weights_s)``, shape ``(rows,)``, in the units of ``y``.
+
+        The other arguments are those of :meth:`predict`.
+        """
+        if y is None:
+            raise ValueError("log_predictive needs the targets y.")
+        x, y = self._checked_data(x, y)
+        return torch.cat(self._average(summaries.average_scores, x, y, posterior, draws, seed))
+
+    def _sample_prior(self) -> tuple[Callable, Tensor | None]:
+        if isinstance(self.head, ConstantNoise):
+            return sample_prior(self.net), self.head.sample_prior()
+        register_parameters(self.head, "head")
+        return sample_prior(self.net), None
+
+    def _sample_posterior(self) -> tuple[Callable, Tensor | None]:
+        noise = self.head.sample_posterior() if isinstance(self.head, ConstantNoise) else None
+        return sample_posterior(self.net), noise
+
+    def _likelihood(self, x: Tensor, network: Callable, noise: Tensor | None) -> Any:
+        """The distribution of ``y``, with batch shape ``(rows,)`` or ``(rows, outputs)``."""
+        if (moments := self.x_scaling.current()) is not None:
+            if moments.loc.dim() and moments.loc.shape != x.shape[1:]:
+                raise ValueError(
+                    f"x had {len(moments.loc)} columns in training; got shape {tuple(x.shape)}."
+                )
+            x = (x - moments.loc) / moments.scale
+        parameters = self._parameters_of(network(x), len(x))
+        if isinstance(self.head, ConstantNoise) and noise is not None:
+            likelihood = self.head.around(parameters, noise)
+        else:
+            likelihood = self.head.build(parameters)
+        moments = self.y_scaling.current()
+        return likelihood if moments is None else rescaled(likelihood, *moments)
+
+    def _parameters_of(self, output: Any, rows: int) -> Tensor:
+        if isinstance(output, RandomVariable):
+            raise ValueError(
+                "The network returns a random variable, whose draw is no parameter of a "
+                "likelihood. Make the output layer the last of an outer nn.Sequential."
+            )
+        if not isinstance(output, Tensor) or output.dim() not in (1, 2) or len(output) != rows:
+            got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+            raise ValueError(f"The network must return shape ({rows}, features); got {got}.")
+        parameters = self.head.split(output.reshape(rows, -1))
+        units = parameters.shape[-1]
+        if isinstance(self.head, stochastic.Categorical):
+            if units < 2:
+                raise ValueError(
+                    "A categorical likelihood needs a logit for each class. For one logit, use "
+                    "likelihood='bernoulli'."
+                )
+            return parameters
+        if units != self.outputs:
+            raise ValueError(
+                f"The network gives parameters for {units} targets a row, but outputs="
+                f"{self.outputs}. Pass outputs={units}, resize the last layer, or choose the "
+                "likelihood that it was built for."
+            )
+        return parameters.squeeze(-1)
+
+    def _data(self, x: Any, y: Any, dtype: torch.dtype | None = None) -> tuple[Tensor, Any]:
+        """``x`` and ``y`` as tensors of the right shapes, in the dtype of the run."""
+        like = self.x_scaling.declare("active")
+        dtype = dtype or like.dtype
+        x = x if isinstance(x, Tensor) else to_tensor(x, dtype)
+        if x.dim() == 0 or len(x) == 0:
+            raise ValueError(f"x needs at least one row; got shape {tuple(x.shape)}.")
+        if self._reads_indices:
+            x = x.to(like.device, dtype if x.is_floating_point() else torch.int64)
+        else:
+            x = (x[:, None] if x.dim() == 1 else x).to(like.device, dtype)
+        if y is None:
+            return x, None
+        y = y if isinstance(y, Tensor) else to_tensor(y, dtype)
+        shape = (len(x),) if self.outputs == 1 else (len(x), self.outputs)
+        if y.shape not in (shape, (len(x), self.outputs)):
+            raise ValueError(
+                f"y must have shape {shape}, as x has {len(x)} rows and outputs={self.outputs}; "
+                f"got {tuple(y.shape)}."
+            )
+        is_label = isinstance(self.head, stochastic.Categorical) and not y.is_floating_point()
+        return x, y.reshape(shape).to(like.device, torch.int64 if is_label else dtype)
+
+    def _checked_data(self, x: Any, y: Any, dtype: torch.dtype | None = None) -> tuple[Tensor, Any]:
+        x, y = self._data(x, y, dtype)
+        for name, values in {"x": x, "y": y}.items():
+            if values is not None and not values.isfinite().all():
+                index = tuple((~values.isfinite()).nonzero()[0].tolist())
+                raise ValueError(
+                    f"{name} has the value {values[index].item()} at index {index}. Drop or fill "
+                    "in missing values."
+                )
+        return x.detach(), y
+
+    def _average(
+        self, average: Callable, x: Tensor, y: Any, posterior: Any, draws: int, seed: int | None
+    ) -> list:
+        """``average`` over the posterior for each chunk of rows, so that memory stays flat."""
+        positive_integer("draws", draws)
+        size = min(max(_INPUTS_PER_CHUNK // x[0].numel(), 1), _ROWS_PER_CHUNK)
+        chunks = [
+            (x[start : start + size], None if y is None else y[start : start + size])
+            for start in range(0, len(x), size)
+        ]
+        is_fit = isinstance(posterior, Fit)
+        # A fit's scope brings back its own weights and buffers, whatever was trained since.
+        with evaluating(self, seed), posterior.scope() if is_fit else nullcontext():
+            if posterior is None or (posterior.guide if is_fit else posterior) == self.guide:
+                return [average(self._own_draws(*chunk, draws)) for chunk in chunks]
+            # A guide may run the model, in which a missing y would be latent. Any likelihood
+            # can score zeros.
+            arguments = self._data(x[:1], torch.zeros(1, self.outputs))
+            scaling = self.x_scaling.as_params() | self.y_scaling.as_params()
+            result = as_result(posterior, arguments, draws, scaling)
+            return [average([self._result_draws(result, *chunk)]) for chunk in chunks]
+
+    def _own_draws(self, x: Tensor, y: Any, draws: int) -> Iterator[Statistics]:
+        for _ in range(draws):
+            statistics = self._statistics(x, y, *self._sample_posterior())
+            yield {name: values[None] for name, values in statistics.items()}
+
+    def _result_draws(self, result: Any, x: Tensor, y: Any) -> Statistics:
+        def program(x: Tensor, y: Any) -> None:
+            for name, values in self._statistics(x, y, *self._sample_prior()).items():
+                pyro.deterministic(name, values)
+
+        drawn = inference.predict(program, result, x, y).posterior_predictive
+        return {
+            name: torch.from_numpy(drawn[name].values).flatten(0, 1).to(x.device)
+            for name in drawn.data_vars
+        }
+
+    def _statistics(self, x: Tensor, y: Any, network: Callable, noise: Tensor | None) -> Statistics:
+        likelihood = self._likelihood(x, network, noise)
+        return summaries.describe(likelihood) if y is None else summaries.score(likelihood, y)

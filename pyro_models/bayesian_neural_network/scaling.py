@@ -1,0 +1,83 @@
+"""The means and spreads by which a network's data is standardised."""
+
+from typing import Any, NamedTuple
+
+import pyro
+import torch
+from pyro.poutine.runtime import _PYRO_STACK
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from inference.program.run import Run
+from pyro_models.modules import param
+
+# Refuse data whose rounding to the network's dtype may pass this share of its spread.
+_LARGEST_ROUNDING = 0.01
+
+
+class Moments(NamedTuple):
+    loc: Tensor
+    scale: Tensor
+
+
+class Scaling(LazyModuleMixin, nn.Module):
+    """Holds nothing until :meth:`measure` or a saved file gives it a shape and values.
+
+    Its tensors are frozen parameters rather than buffers, so that they travel in results: a
+    posterior is always read with the scaling under which it was made, or with none.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+        self.active = nn.Parameter(torch.zeros(()), requires_grad=False)
+        self.moments: Any = nn.UninitializedParameter(requires_grad=False)
+
+    def current(self) -> Moments | None:
+        """The moments in force for this run, if there are any."""
+        if not self.declare("active"):
+            return None
+        return Moments(*self.declare("moments"))
+
+    def declare(self, attribute: str) -> Tensor:
+        """Show Pyro one of the tensors, and return the value and dtype that the run gives it."""
+        name, tensor = f"{self.name}.{attribute}", getattr(self, attribute)
+        # An MCMC result carries only parameters that no module owns. A Run has a private store.
+        if any(isinstance(handler, Run) for handler in _PYRO_STACK):
+            return pyro.param(name, lambda: tensor.detach().clone())
+        return param(name, tensor)
+
+    def as_params(self) -> dict[str, Tensor]:
+        """What a result made now would carry."""
+        attributes = ("active", "moments") if self.active else ("active",)
+        return {f"{self.name}.{name}": getattr(self, name) for name in attributes}
+
+    def measure(self, data: Tensor) -> Tensor:
+        """The mean and spread of each column of a table, or of all entries of a larger array."""
+        columns = data.double() if data.dim() == 2 else data.double().flatten()
+        varies = columns.amax(0) > columns.amin(0)
+        loc = columns.mean(0).where(varies, columns[0])
+        scale = columns.std(0, correction=0).where(varies, 1.0)
+        coarse = varies & (
+            loc.abs() * torch.finfo(self.active.dtype).eps > _LARGEST_ROUNDING * scale
+        )
+        if coarse.any():
+            column = int(coarse.flatten().nonzero()[0])
+            raise ValueError(
+                f"Column {column} of {self.name} has mean {loc.flatten()[column]:g} and spread "
+                f"{scale.flatten()[column]:g}, which {self.active.dtype} cannot resolve. Subtract "
+                "a constant from it, or call .double() on the model."
+            )
+        return torch.stack([loc, scale])
+
+    @torch.no_grad()
+    def adopt(self, moments: Tensor) -> None:
+        """Standardise by what :meth:`measure` returned."""
+        if nn.parameter.is_lazy(self.moments):
+            self.moments.materialize(moments.shape)
+        self.moments.copy_(moments)
+        self.active.fill_(1)
+
+    def forget(self) -> None:
+        self.active.zero_()
+        self.moments = nn.UninitializedParameter(False, self.active.device, self.active.dtype)
