@@ -1,8 +1,8 @@
 """Layers that stand where those of ``torch.nn`` would, and that run inside Pyro programs."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from inference import collector
 from pyro_models.layers.annealing import KLAnnealing
 from pyro_models.layers.base import BayesianLayer, Draw
 from pyro_models.layers.bayesian.conversion import bayesianize
@@ -83,7 +83,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # The names that are not yet defined need GPyTorch, which is slow to load.
     if name in __all__:
-        return getattr(import_module(f"{__name__}.gaussian_process"), name)
+        return getattr(collector.load(f"{__name__}.gaussian_process"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

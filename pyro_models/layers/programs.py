@@ -95,7 +95,10 @@ def kl_divergence(net: nn.Module) -> Tensor:
 
     It belongs to the whole data set: add ``kl_divergence(net) / N`` to a mean loss over rows.
     """
-    terms = [layer.kl_weight * layer.kl_divergence() for _, layer in bayesian_layers(net)]
+    terms = [
+        layer.kl_divergence() if layer.kl_weight == 1 else layer.kl_weight * layer.kl_divergence()
+        for _, layer in bayesian_layers(net)
+    ]
     return sum(terms[1:], terms[0]) if terms else torch.zeros(())
 
 

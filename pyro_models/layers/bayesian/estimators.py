@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from inference.program import ModelError
 from pyro_models.layers.base import Draw
+from pyro_models.layers.bayesian.normal import TensorNormal
 from pyro_models.layers.bayesian.weights import RandomWeights
 
 
@@ -24,7 +25,7 @@ class Reparameterization(RandomWeights):
 
     def _by_row(self, draw: Draw, input: Tensor) -> bool:
         """Whether each entry of the input's first axis may get weights of its own."""
-        if draw.posteriors is None or draw.rows not in (None, len(input)):
+        if draw.posteriors is None or draw.rows not in (None, input.shape[0]):
             return False
         return not self._bounded  # both estimators need a normal posterior
 
@@ -42,20 +43,22 @@ class Flipout(Reparameterization):
     """
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        draw, spatial = self.draw(), self.weight.dim() - 2
+        draw, mean = self.draw(), self.weight
+        spatial = mean.dim() - 2
         if input.dim() < spatial + 2 or not self._by_row(draw, input):
             return self._exact(draw, input, *args, **kwargs)
-        output = self._map(input, self.weight, self.bias, *args, **kwargs)
-        if len(input) not in draw.memo:
+        assert draw.posteriors is not None
+        output, rows = self._map(input, mean, self.bias, *args, **kwargs), input.shape[0]
+        if rows not in draw.memo:
             sizes = [input.shape[-1 - spatial], output.shape[-1 - spatial]]
-            draw.memo[len(input)] = _signs(len(input), sum(sizes), output).split(sizes, 1)
-        axes = *[1] * (input.dim() - spatial - 2), -1, *[1] * spatial
-        before, after = (signs.unflatten(1, axes) for signs in draw.memo[len(input)])
-        weight = draw.values["weight"] - self.weight
-        bias = None if self.bias is None else draw.values["bias"] - self.bias
-        return torch.addcmul(
-            output, self._map(input * before, weight, bias, *args, **kwargs), after
-        )
+            draw.memo[rows] = _signs(rows, sizes, output)
+        before, after = draw.memo[rows]
+        if input.dim() > 2:
+            axes = *[1] * (input.dim() - spatial - 2), -1, *[1] * spatial
+            before, after = before.unflatten(1, axes), after.unflatten(1, axes)
+        weight, bias = (_deviation(draw.posteriors.get(name)) for name in ("weight", "bias"))
+        change = self._map(input * before, weight, bias, *args, **kwargs)
+        return torch.addcmul(output, change, after)
 
 
 class LocalReparameterization(Reparameterization):
@@ -83,10 +86,18 @@ class LocalReparameterization(Reparameterization):
         return torch.addcmul(mean, scale, torch.randn_like(mean))
 
 
-def _signs(rows: int, columns: int, like: Tensor) -> Tensor:
+def _deviation(posterior: Any) -> Tensor | None:
+    if isinstance(posterior, TensorNormal):
+        return posterior.deviation()
+    return None if posterior is None else torch.zeros_like(posterior.mean)
+
+
+def _signs(rows: int, sizes: list[int], like: Tensor) -> tuple[Tensor, ...]:
     """Eight signs from each random number, since drawing the numbers is what takes time."""
-    codes = torch.randint(256, (rows, -(-columns // 8)), device=like.device)
-    return functional.embedding(codes, _sign_table(like.dtype, like.device)).flatten(1)[:, :columns]
+    spare = -sum(sizes) % 8
+    codes = torch.randint(256, (rows * (sum(sizes) + spare) // 8,), device=like.device)
+    signs = _sign_table(like.dtype, like.device).index_select(0, codes)
+    return signs.view(rows, sum(sizes) + spare).split_with_sizes([*sizes, spare], 1)[:-1]
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import Independent, Normal, constraints, kl_divergence, register_kl
+from torch.nn.functional import mse_loss
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _NO_SHAPE = torch.Size()
@@ -17,6 +18,7 @@ class TensorNormal(dist.TorchDistribution):
 
     arg_constraints: dict = {}  # noqa: RUF012
     has_rsample = True
+    _noise: Tensor | None = None
 
     def __init__(self, loc: Tensor, log_scale: Tensor, shape: torch.Size) -> None:
         self.loc, self.log_scale, self.scale = loc, log_scale, log_scale.exp()
@@ -32,12 +34,19 @@ class TensorNormal(dist.TorchDistribution):
 
     @property
     def variance(self) -> Tensor:
-        return self.scale.square().expand(self.event_shape)
+        return (self.scale * self.scale).expand(self.event_shape)
 
     def rsample(self, sample_shape: Any = _NO_SHAPE) -> Tensor:
-        shape = self.shape(torch.Size(sample_shape))
-        noise = torch.randn(shape, dtype=self.loc.dtype, device=self.loc.device)
-        return torch.addcmul(self.loc, self.scale, noise)
+        return torch.addcmul(self.loc, self.scale, self._draw_noise(sample_shape))
+
+    def deviation(self) -> Tensor:
+        """The latest draw less the mean. If there has been no draw, one is made."""
+        return self.scale * (self._draw_noise(_NO_SHAPE) if self._noise is None else self._noise)
+
+    def _draw_noise(self, sample_shape: Any) -> Tensor:
+        shape = (*sample_shape, *self._event_shape)
+        self._noise = torch.randn(shape, dtype=self.loc.dtype, device=self.loc.device)
+        return self._noise
 
     def log_prob(self, value: Tensor) -> Tensor:
         squares = ((value - self.loc) / self.scale).square().flatten(-self.event_dim).sum(-1)
@@ -80,11 +89,15 @@ class ScaleMixture(dist.TorchDistribution):
 
 @register_kl(TensorNormal, TensorNormal)
 def _kl(posterior: TensorNormal, prior: TensorNormal) -> Tensor:
-    shift, spread = posterior.mean - prior.loc, posterior.scale.expand(posterior.event_shape)
-    squares = torch.addcmul(shift * shift, spread, spread)
-    precision = prior.scale**-2
-    scaled = (squares * precision).sum() if precision.dim() else squares.sum() * precision
-    return 0.5 * (scaled - shift.numel()) + prior.total_log_scale() - posterior.total_log_scale()
+    # A small layer's time goes by the number of operations, so each sum is a single one.
+    shape, loc, scale = posterior.event_shape, posterior.loc, posterior.scale
+    if prior.log_scale.dim() or not loc.shape == scale.shape == shape:
+        squares = ((posterior.mean - prior.loc).square() + scale.square()) / prior.variance
+        return 0.5 * (squares - 1).sum() + prior.total_log_scale() - posterior.total_log_scale()
+    squares = mse_loss(loc, prior.mean, reduction="sum")
+    squares = squares + mse_loss(scale, scale.new_zeros(()).expand(shape), reduction="sum")
+    logs = (prior.log_scale - 0.5) * shape.numel() - posterior.log_scale.sum()
+    return torch.addcdiv(logs, squares, prior.scale.square(), value=0.5)
 
 
 @register_kl(TensorNormal, Independent)
