@@ -156,7 +156,7 @@ def _outside_plates(name: str) -> AbstractContextManager:
             muted.append(handler)
         elif isinstance(handler, ScaleMessenger | MaskMessenger):
             factor = handler.scale if isinstance(handler, ScaleMessenger) else handler.mask
-            if muted or getattr(factor, "ndim", 0):
+            if muted or (isinstance(factor, Tensor) and factor.dim()):
                 muted.append(handler)
     if not muted:
         return nullcontext()

@@ -31,7 +31,7 @@ class RandomWeights(BayesianLayer):
     """
 
     weight: Tensor
-    bias: Tensor | None
+    bias: Any  # a parameter, or None
     _bounded = False
 
     def __init__(
