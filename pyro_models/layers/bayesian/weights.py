@@ -31,7 +31,6 @@ class RandomWeights(BayesianLayer):
     """
 
     weight: Tensor
-    bias: Any  # a parameter, or None
     _bounded = False
 
     def __init__(
