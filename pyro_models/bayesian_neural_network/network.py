@@ -20,7 +20,7 @@ from pyro_models.bayesian_neural_network.likelihoods import (
 from pyro_models.bayesian_neural_network.posteriors import as_result
 from pyro_models.bayesian_neural_network.scaling import Scaling
 from pyro_models.bayesian_neural_network.summaries import ClassPrediction, Prediction, Statistics
-from pyro_models.layers import sample_posterior, sample_prior, stochastic
+from pyro_models.layers import BayesianLayer, sample_posterior, sample_prior, stochastic
 from pyro_models.layers.stochastic.base import positive_integer
 from pyro_models.modules import evaluating, register_parameters
 from pyro_models.rv import RandomVariable
@@ -47,6 +47,7 @@ class BayesianNeuralNetwork(nn.Module):
         super().__init__()
         if not isinstance(net, nn.Module):
             raise TypeError(f"net must be an nn.Module; got {type(net).__name__}.")
+        _refuse_prior_processes(net)
         self.outputs = positive_integer("outputs", outputs)
         self.net, self.head = split_head(net, likelihood, outputs)
         if isinstance(self.head, stochastic.Categorical) and outputs != 1:
@@ -256,3 +257,14 @@ class BayesianNeuralNetwork(nn.Module):
     def _statistics(self, x: Tensor, y: Any, network: Callable, noise: Tensor | None) -> Statistics:
         likelihood = self._likelihood(x, network, noise)
         return summaries.describe(likelihood) if y is None else summaries.score(likelihood, y)
+
+
+def _refuse_prior_processes(net: nn.Module) -> None:
+    for path, layer in net.named_modules(prefix="net"):
+        # Naming the class would load GPyTorch for every network.
+        is_exact = isinstance(layer, BayesianLayer) and hasattr(layer, "log_marginal_likelihood")
+        if is_exact and not len(layer.get_buffer("inputs")):
+            raise ValueError(
+                f"{path} is an exact Gaussian process without data, which would stay at its prior. "
+                "Use SparseGaussianProcess, or the layer's own fit."
+            )

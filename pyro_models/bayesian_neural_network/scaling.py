@@ -1,12 +1,12 @@
 """The means and spreads by which a network's data is standardised."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pyro
 import torch
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from inference.program.run import Run
 from pyro_models.modules import param
@@ -20,18 +20,22 @@ class Moments(NamedTuple):
     scale: Tensor
 
 
-class Scaling(LazyModuleMixin, nn.Module):
+class Scaling(nn.Module):
     """Holds nothing until :meth:`measure` or a saved file gives it a shape and values.
 
     Its tensors are frozen parameters rather than buffers, so that they travel in results: a
     posterior is always read with the scaling under which it was made, or with none.
+    ``moments`` may never get a shape, which would break loops over ``parameters()``, so it is not
+    registered; the last three methods cast, save and load it.
     """
+
+    moments: Any
 
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
         self.active = nn.Parameter(torch.zeros(()), requires_grad=False)
-        self.moments: Any = nn.UninitializedParameter(requires_grad=False)
+        self.forget()
 
     def current(self) -> Moments | None:
         """The moments in force for this run, if there are any."""
@@ -78,6 +82,25 @@ class Scaling(LazyModuleMixin, nn.Module):
         self.moments.copy_(moments)
         self.active.fill_(1)
 
+    @torch.no_grad()
     def forget(self) -> None:
+        """Leave the data as it is."""
         self.active.zero_()
-        self.moments = nn.UninitializedParameter(False, self.active.device, self.active.dtype)
+        like = self.active
+        vars(self)["moments"] = nn.UninitializedParameter(False, like.device, like.dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Scaling":
+        self.moments.data = fn(self.moments.data)
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if keep_vars:  # inference.load fills it through this reference
+            destination[f"{prefix}moments"] = self.moments
+        elif not nn.parameter.is_lazy(self.moments):
+            destination[f"{prefix}moments"] = self.moments.detach()
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        if (saved := state.pop(f"{prefix}moments", None)) is not None:
+            self.adopt(saved)
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)

@@ -223,6 +223,26 @@ def test_classification(likelihood, width):
         bnn.log_predictive([0.0], [2])
 
 
+def test_a_model_without_scaling_is_an_ordinary_module(tmp_path):
+    bnn = BayesianNeuralNetwork(layers.LinearFlipout(2, 3), "categorical").requires_grad_(False)
+    assert sum(parameter.numel() for parameter in bnn.parameters()) == 2 * 9 + 2
+    torch.save(bnn.state_dict(), tmp_path / "state.pt")
+    fresh = BayesianNeuralNetwork(layers.LinearFlipout(2, 3), "categorical")
+    fresh.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
+    torch.testing.assert_close(*(model.predict([[1, 2]], seed=0) for model in (bnn, fresh)))
+
+
+def test_a_sparse_gaussian_process_is_unsure_away_from_the_data():
+    x = 6 * torch.rand(300)
+    bnn = BayesianNeuralNetwork(layers.SparseGaussianProcess(1, 1, 16))
+    fit = bnn.fit(x, 100 + 10 * x.sin() + torch.randn(300), steps=1000, lr=0.03, **QUIET)
+    for posterior in (None, fit.sample(draws=100)):
+        predicted = bnn.predict([np.pi / 2, 30.0], posterior)
+        assert predicted.mean[0] == pytest.approx(110, abs=1)
+        assert predicted.noise_variance[0].sqrt() == pytest.approx(1, abs=0.3)
+        assert predicted.model_variance[1] > 20 * predicted.model_variance[0]
+
+
 def test_counts_from_indices():
     group = torch.arange(600) % 2
     counts = torch.poisson(torch.tensor([2.0, 20.0])[group])
@@ -287,6 +307,7 @@ def test_networks_that_do_not_suit_the_likelihood_are_refused():
         "likelihood='bernoulli'": (perceptron(1, 1), "categorical"),
         "must be one of": (perceptron(1, 1), "gaussian"),
         "ends in a Normal layer": (nested[0], "poisson"),
+        "stay at its prior": (layers.GaussianProcess(1, 1), None),
         "returns a random variable": (nested, None),
     }
     for message, arguments in cases.items():
