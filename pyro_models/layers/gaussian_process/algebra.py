@@ -12,7 +12,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 # Added to a diagonal, relative to its mean. Without noise, a kernel matrix is singular to rounding.
-NOISE_FREE_JITTER = 1e-6
+NOISE_FREE_JITTER = 1e-8
 NOISY_JITTER = 1e-10
 
 
@@ -24,6 +24,10 @@ def add_diagonal(matrix: Tensor, amount: Tensor) -> Tensor:
 
 def mean_diagonal(matrix: Tensor) -> Tensor:
     return matrix.diagonal(dim1=-2, dim2=-1).mean(-1)
+
+
+def add_jitter(matrix: Tensor) -> Tensor:
+    return add_diagonal(matrix, NOISE_FREE_JITTER * mean_diagonal(matrix))
 
 
 def whiten(factor: Tensor, values: Tensor) -> Tensor:

@@ -155,6 +155,13 @@ class KernelLayer(BayesianLayer):
         return x, finite("y", self._targets(y, len(x)).detach())
 
 
+@torch.no_grad()
+def replace_default(raw: Tensor, default: float, value: Tensor) -> None:
+    """Start a log-scale parameter at a positive ``value``, unless it was set, fitted or frozen."""
+    if raw.requires_grad and (raw - math.log(default)).abs().max() < 1e-6:
+        raw.copy_(torch.where(value > 0, value.log(), raw))
+
+
 def finite(name: str, values: Tensor) -> Tensor:
     """``values``, a matrix, unless it is empty or holds NaN or infinity."""
     if not len(values):

@@ -1,5 +1,6 @@
 """The exact Gaussian process layer."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -11,13 +12,19 @@ from torch import Tensor, nn
 from inference.collector import load
 from pyro_models.layers.gaussian_process import algebra
 from pyro_models.layers.gaussian_process.algebra import JointOutputs
-from pyro_models.layers.gaussian_process.base import CHUNK_ROWS, KernelLayer, log_scale
+from pyro_models.layers.gaussian_process.base import (
+    CHUNK_ROWS,
+    KernelLayer,
+    log_scale,
+    replace_default,
+)
 from pyro_models.layers.gaussian_process.evidence import maximise_evidence
 from pyro_models.layers.gaussian_process.hyperparameters import check_hyperparameters
 from pyro_models.layers.programs import sample_posterior, sample_prior
 
 # One float64 matrix of this many rows takes 3.2 GB, and a gradient needs several.
 MAX_ROWS = 20_000
+DEFAULT_NOISE = 0.1
 
 
 class GaussianProcess(KernelLayer):
@@ -31,7 +38,7 @@ class GaussianProcess(KernelLayer):
         mean: A GPyTorch mean, or a module from (rows, in_features) to (rows, units). Default zero.
         kernel: A GPyTorch kernel, with batch shape () or (units,). The default is a scaled squared
             exponential with one lengthscale an input.
-        noise: The starting noise variance. By default 0.1, or in :meth:`fit` a tenth of y's.
+        noise: The starting noise variance.
         noise_prior: A GPyTorch prior on that variance.
     """
 
@@ -44,17 +51,16 @@ class GaussianProcess(KernelLayer):
         units: int = 1,
         mean: nn.Module | None = None,
         kernel: nn.Module | None = None,
-        noise: float | None = None,
+        noise: float = DEFAULT_NOISE,
         noise_prior: Any = None,
     ) -> None:
         super().__init__(in_features, units, mean, kernel)
-        if noise is not None and not 0 < noise < torch.inf:
+        if not 0 < noise < torch.inf:
             raise ValueError(f"noise is a variance and must be positive, if tiny; got {noise}.")
-        self.has_default_noise = noise is None
         self.likelihood = load("gpytorch").likelihoods.noise_models.HomoskedasticNoise(
             noise_prior, log_scale()
         )
-        nn.init.constant_(self.likelihood.raw_noise, torch.tensor(noise or 0.1).log().item())
+        nn.init.constant_(self.likelihood.raw_noise, math.log(noise))
         self.register_buffer("inputs", torch.empty(0, in_features, dtype=torch.float64))
         self.register_buffer("targets", torch.empty(0, units, dtype=torch.float64))
         check_hyperparameters(self)
@@ -98,13 +104,11 @@ class GaussianProcess(KernelLayer):
     def fit(self, x: Any, y: Any, steps: int = 200) -> Self:
         """Maximise the marginal likelihood times any priors, then :meth:`condition` on the data.
 
-        Takes at most ``steps`` iterations of L-BFGS. The first time, a default kernel and noise
-        start at the scales of the data.
+        Takes at most ``steps`` iterations of L-BFGS. A kernel and noise that are still at their
+        defaults start at the scales of the data.
         """
-        is_first = not len(self.inputs)
         self.condition(x, y)
-        if is_first:
-            self._start_at_data_scales()
+        self._start_at_data_scales()
 
         def problem() -> tuple[Tensor, Tensor, Tensor]:
             with self._hyperparameters_at(self.draw().values):
@@ -167,12 +171,7 @@ class GaussianProcess(KernelLayer):
     def _joint(self, x: Tensor, noisy: bool, given_data: bool) -> JointOutputs:
         _check_size(x)
         mean, prior = self._mean(x), self._covariance(x, x)
-        if noisy:
-            covariance = self._noisy(prior)
-        else:
-            # Conditioning can leave a variance far below the prior's, which jitter must not hide.
-            relative = algebra.NOISY_JITTER if len(self.inputs) else algebra.NOISE_FREE_JITTER
-            covariance = algebra.add_diagonal(prior, relative * algebra.mean_diagonal(prior))
+        covariance = self._noisy(prior) if noisy else algebra.add_jitter(prior)
         if given_data and len(self.inputs):
             shift, cross = self._update()(x)
             mean, covariance = mean + shift, covariance - cross.mT @ cross
@@ -182,18 +181,13 @@ class GaussianProcess(KernelLayer):
     def _start_at_data_scales(self) -> None:
         with self._hyperparameters_at(self.draw().values):
             residual = self.targets.mT - self._mean(self.inputs)
-        starts = []
-        if self.has_default_noise:
-            starts.append((self.likelihood.raw_noise, residual.var(correction=0) / 10))
+        replace_default(self.likelihood.raw_noise, DEFAULT_NOISE, residual.var(correction=0) / 10)
         if self.has_default_kernel:
-            spread = self.inputs.std(0, correction=0) * self.in_features**0.5
             # The spread of a constant column is rounding error.
-            spread = spread * (self.inputs != self.inputs[0]).any(0)
-            starts.append((self.kernel.base_kernel.raw_lengthscale, spread))
-            starts.append((self.kernel.raw_outputscale, residual.square().mean()))
-        for raw, value in starts:
-            if raw.requires_grad:
-                raw.copy_(torch.where(value > 0, value.log(), raw))
+            spread = self.inputs.std(0, correction=0) * (self.inputs != self.inputs[0]).any(0)
+            root = math.sqrt(self.in_features)
+            replace_default(self.kernel.base_kernel.raw_lengthscale, root, root * spread)
+            replace_default(self.kernel.raw_outputscale, 1, residual.square().mean())
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         for name in ("inputs", "targets"):

@@ -6,11 +6,19 @@ from typing import Any, Literal, Self
 
 import pyro.distributions as dist
 import torch
+from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from inference.program import ModelError
+from inference.program.run import Run
 from pyro_models.layers.gaussian_process import algebra
-from pyro_models.layers.gaussian_process.base import CHUNK_ROWS, KernelLayer, finite
+from pyro_models.layers.gaussian_process.base import (
+    CHUNK_ROWS,
+    KernelLayer,
+    finite,
+    replace_default,
+)
 from pyro_models.layers.gaussian_process.inducing import WhitenedPosterior, WhitenedPrior
 
 SITE = "inducing_values"
@@ -101,8 +109,8 @@ class SparseGaussianProcess(KernelLayer):
 
     def forward(self, x: Any) -> Tensor:
         x, shape = self._rows(x)
-        if self.training and not self.placed:
-            self.place_inducing_points(x)
+        if not self.placed:
+            self._place_if_training(x)
         draw = self.draw()
         values = draw.values[SITE] if draw.posteriors is None else draw.posteriors[SITE]
         with self._hyperparameters_at(draw.values):
@@ -138,7 +146,8 @@ class SparseGaussianProcess(KernelLayer):
             points[len(distinct) :] += (width * scatter.to(points))[len(distinct) :]
         self.inducing_points.copy_(points)
         if self.has_default_kernel and len(distinct) > 1:
-            self.kernel.base_kernel.raw_lengthscale.fill_(spread.norm().log())
+            raw = self.kernel.base_kernel.raw_lengthscale
+            replace_default(raw, math.sqrt(self.in_features), spread.norm())
         self.placed.fill_(True)
         return self
 
@@ -179,30 +188,42 @@ class SparseGaussianProcess(KernelLayer):
         """Scales the mixing entries, so that Adam's noise in a row does not grow with its size."""
         return self.num_inducing**-0.5
 
+    def _place_if_training(self, x: Tensor) -> None:
+        # Samplers and predictions only lend the layer its parameters, so a change would be lost.
+        if self.training and not any(isinstance(handler, Run) for handler in _PYRO_STACK):
+            self.place_inducing_points(x)
+        elif not self.residual:
+            raise ModelError(
+                "With residual=False the inducing points decide which functions are possible. "
+                "Pass inducing_points, or call layer.place_inducing_points(x) first."
+            )
+
     def _factor(self) -> Tensor:
         points = self.inducing_points.double()
-        covariance = self._covariance(points, points)
-        jitter = algebra.NOISE_FREE_JITTER * algebra.mean_diagonal(covariance)
-        return torch.linalg.cholesky(algebra.add_diagonal(covariance, jitter))
+        return torch.linalg.cholesky(algebra.add_jitter(self._covariance(points, points)))
 
     def _cross(self, factor: Tensor, x: Tensor) -> Tensor:
         covariance = self._covariance(self.inducing_points.double(), x)
         return torch.linalg.solve_triangular(factor, covariance, upper=False)
 
+    def _find_among_inducing_points(self, x: Tensor) -> Tensor | None:
+        """Each row's index if all are fixed inducing points, where nothing is left unexplained."""
+        if not self.residual or x.requires_grad or "inducing_points" not in self._buffers:
+            return None
+        distance, index = torch.cdist(x, self.inducing_points.double(), p=math.inf).min(-1)
+        return None if distance.any() else index
+
     def _moments(self, x: Tensor, values: Any) -> tuple[Tensor, Tensor | None]:
         """The mean and any variance, (units, rows), given ``v`` or a distribution over it."""
         factor, is_drawn = self._factor(), isinstance(values, Tensor)
-        # Fixed inducing points that are the inputs leave nothing unexplained.
-        is_exact = "inducing_points" in self._buffers and torch.equal(
-            x, self.inducing_points.double()
-        )
         means, variances = [], []
-        for rows in (x,) if is_exact else x.split(CHUNK_ROWS):
-            cross = factor.mT if is_exact else self._cross(factor, rows)
+        found = self._find_among_inducing_points(x)
+        for rows in x.split(CHUNK_ROWS) if found is None else (x,):
+            cross = self._cross(factor, rows) if found is None else factor[:, found].mT
             narrow, terms = cross.to(self._like), []
             centre = values.to(self._like) if is_drawn else values.loc
             means.append(self._mean(rows).to(self._like) + algebra.project(centre, narrow))
-            if self.residual and not is_exact:
+            if self.residual and found is None:
                 unexplained = self._variance(rows) - cross.square().sum(-2)
                 terms.append(unexplained.clamp_min(0).to(self._like))
             if not is_drawn:
