@@ -130,7 +130,7 @@ class Run(Messenger):
         if "$$$" in name and isinstance(weight, torch.nn.Parameter):
             if self._weights.setdefault(name, weight) is not weight:
                 raise ModelError(
-                    f"Two modules are registered as {name.partition('$$$')[0]!r}, so they would "
+                    f"Two different modules are named {name.partition('$$$')[0]!r}, so they would "
                     "share their weights. Give each its own name in pyro.module."
                 )
             # pyro.module ignores the value returned to it, so lend the value to the module.

@@ -230,5 +230,5 @@ def test_two_modules_of_one_name_are_refused():
         for layer in layers:
             x = pyro.module("layer", layer)(x.reshape(1))
 
-    with pytest.raises(ValueError, match="Two modules are registered as 'layer'"):
+    with pytest.raises(ValueError, match="Two different modules are named 'layer'"):
         Potential(model)
