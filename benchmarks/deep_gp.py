@@ -3,9 +3,6 @@
 The network is Flatten, then sparse layers of 256, 256 and 3 units with 512 inducing points. In
 both libraries the units of a layer share one kernel and one set of inducing points, the hidden
 layers have fixed linear means and diagonal covariances, and a step draws one sample.
-
-DeepGP repeats the inputs, and with them the factorisation, for each unit. So the same GPyTorch
-layers are also timed when chained by hand, which avoids that.
 """
 
 import argparse
@@ -86,8 +83,8 @@ class PeerLayer(gpytorch.models.deep_gps.DeepGPLayer):
 
     def forward(self, x: Tensor) -> gpytorch.distributions.MultivariateNormal:
         # DeepGP repeats the rows for each unit, so one copy gives every unit's mean.
-        rows = x if x.dim() == 2 else x[..., 0, :, :]
-        mean = x.new_zeros(x.shape[:-1]) if self.mean is None else self.mean(rows).mT
+        is_repeated = self.mean is not None and x.dim() > 2
+        mean = self.mean(x[..., 0, :, :]).mT if is_repeated else x.new_zeros(x.shape[:-1])
         return gpytorch.distributions.MultivariateNormal(mean, self.kernel(x))
 
 
@@ -100,15 +97,6 @@ class Peer(gpytorch.models.deep_gps.DeepGP):
         with gpytorch.settings.num_likelihood_samples(1):
             outputs = self.stack(images.flatten(1))
         return dist.Normal(outputs.mean, outputs.stddev).rsample()[0]
-
-
-class ChainedPeer(Peer):
-    def forward(self, images: Tensor) -> Tensor:
-        rows = images.flatten(1)
-        for layer in self.stack:
-            outputs = layer.variational_strategy(rows)
-            rows = dist.Normal(outputs.mean, outputs.stddev).rsample().mT
-        return rows
 
 
 def step_seconds(
@@ -131,7 +119,9 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=MNIST, help="folder of MNIST's four .gz files")
     parser.add_argument("--digits", type=int, nargs=3, default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=150)
-    parser.add_argument("--peer-steps", type=int, default=1, help="of DeepGP, which needs many GB")
+    parser.add_argument(
+        "--peer-steps", type=int, default=1, help="of DeepGP, which takes a minute and 11 GB"
+    )
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if not options.data.is_dir():
@@ -153,11 +143,8 @@ def main() -> None:
 
     ours = step_seconds(net.train(), lambda: layers.kl_divergence(net), images, labels, 9)
     print(f"One step: {ours:.3f} CPU s", flush=True)
-    peers = ("chained by hand", ChainedPeer, 5), ("DeepGP", Peer, options.peer_steps)
-    for label, kind, repeats in peers:
-        if not repeats:
-            continue
-        peer = kind(net)
+    if options.peer_steps:
+        peer = Peer(net)
         kl = peer.variational_strategy.kl_divergence
         theirs = step_seconds(peer, kl, images, labels, repeats)
         print(
