@@ -83,8 +83,8 @@ class PeerLayer(gpytorch.models.deep_gps.DeepGPLayer):
 
     def forward(self, x: Tensor) -> gpytorch.distributions.MultivariateNormal:
         # DeepGP repeats the rows for each unit, so one copy gives every unit's mean.
-        is_repeated = self.mean is not None and x.dim() > 2
-        mean = self.mean(x[..., 0, :, :]).mT if is_repeated else x.new_zeros(x.shape[:-1])
+        rows = x[..., 0, :, :]
+        mean = x.new_zeros(x.shape[:-1]) if self.mean is None else self.mean(rows).mT
         return gpytorch.distributions.MultivariateNormal(mean, self.kernel(x))
 
 
@@ -146,10 +146,8 @@ def main() -> None:
     if options.peer_steps:
         peer = Peer(net)
         kl = peer.variational_strategy.kl_divergence
-        theirs = step_seconds(peer, kl, images, labels, repeats)
-        print(
-            f"GPyTorch, {label}: {theirs:.3f} CPU s, {theirs / ours:.1f} times as long", flush=True
-        )
+        theirs = step_seconds(peer, kl, images, labels, options.peer_steps)
+        print(f"GPyTorch's DeepGP: {theirs:.3f} CPU s, {theirs / ours:.1f} times as long")
 
 
 if __name__ == "__main__":

@@ -186,6 +186,12 @@ def test_features_are_learned_through_the_marginal_likelihood():
     assert weights[0] > 10 * weights[1:].max()
 
 
+def test_a_parameter_starts_inside_its_uniform_prior():
+    gp = with_prior(priors.UniformPrior(1.0, 9.0))
+    assert gp.kernel.lengthscale.item() == pytest.approx(5)
+    assert 1 <= gp.fit(*data()).kernel.lengthscale < 4
+
+
 def with_prior(prior, **options):
     return layers.GaussianProcess(2, kernel=kernels.RBFKernel(lengthscale_prior=prior, **options))
 

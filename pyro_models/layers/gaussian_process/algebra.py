@@ -57,7 +57,7 @@ class JointOutputs(TorchDistribution):
     the covariance between rows; the density is computed in its dtype.
     """
 
-    arg_constraints: ClassVar[dict] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict] = {}
     support = constraints.independent(constraints.real, 2)
     has_rsample = True
 

@@ -15,6 +15,7 @@ from pyro_models.layers.gaussian_process.algebra import JointOutputs
 from pyro_models.layers.gaussian_process.base import (
     CHUNK_ROWS,
     KernelLayer,
+    finite,
     log_scale,
     replace_default,
 )
@@ -131,17 +132,15 @@ class GaussianProcess(KernelLayer):
         means, variances = [], []
         with self._hyperparameters_at(self.draw().values):
             update = self._update() if len(self.inputs) else None
-            for rows in x.split(CHUNK_ROWS):
+            for rows in finite("x", x).split(CHUNK_ROWS):
                 mean, variance = self._mean(rows), self._variance(rows)
                 if update is not None:
                     shift, cross = update(rows)
                     mean, variance = mean + shift, variance - cross.square().sum(-2)
                 means.append(mean)
                 variances.append(variance.clamp_min(0).expand_as(mean) + noise * self.noise)
-        scale = algebra.standard_deviation(torch.cat(variances, -1))
-        return dist.Normal(
-            *(part.mT.reshape(shape).to(self._like) for part in (torch.cat(means, -1), scale))
-        )
+        mean, variance = (torch.cat(parts, -1).mT.reshape(shape) for parts in (means, variances))
+        return dist.Normal(mean.to(self._like), algebra.standard_deviation(variance).to(self._like))
 
     def _holds(self, x: Tensor, y: Tensor | None) -> bool:
         # A float32 fit rounds its arguments.
@@ -189,12 +188,14 @@ class GaussianProcess(KernelLayer):
             replace_default(self.kernel.base_kernel.raw_lengthscale, root, root * spread)
             replace_default(self.kernel.raw_outputscale, 1, residual.square().mean())
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
         for name in ("inputs", "targets"):
-            if (saved := state.get(prefix + name)) is not None:
+            if (saved := state_dict.get(prefix + name)) is not None:
                 own = getattr(self, name)
                 setattr(self, name, own.new_zeros(len(saved), own.shape[1]))
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def _check_size(x: Tensor) -> None:

@@ -43,7 +43,7 @@ class Hyperparameter:
         raw, family = getattr(self.module, self.raw_name), _family(self.gpytorch_prior)
         arguments = {
             # Transformed priors hide their buffers, the only copies that follow load_state_dict.
-            name: getattr(self.gpytorch_prior, f"_buffered_{name}", None)
+            name: getattr(self.gpytorch_prior, f"_buffered_{name}")
             if hasattr(self.gpytorch_prior, f"_buffered_{name}")
             else getattr(self.gpytorch_prior, name)
             for name in (("low", "high") if family is dist.Uniform else family.arg_constraints)
@@ -67,7 +67,10 @@ def find_hyperparameters(root: nn.Module) -> list[Hyperparameter]:
 
 @torch.no_grad()
 def check_hyperparameters(root: nn.Module) -> None:
-    """Refuse a prior that is not about its parameter, or that gives weight to forbidden values."""
+    """Refuse a prior that is not about its parameter, or that gives weight to forbidden values.
+
+    A parameter outside the bounds of its uniform prior is moved to their middle.
+    """
     for item in find_hyperparameters(root):
         closure = next(c for p, c, _ in item.module._priors.values() if p is item.gpytorch_prior)
         if not torch.equal(closure(item.module).flatten(), item.value().flatten()):
@@ -82,6 +85,8 @@ def check_hyperparameters(root: nn.Module) -> None:
                 f"constraint {item.constraint} forbids. Use a LogNormalPrior or GammaPrior for a "
                 "positive value, and a UniformPrior for an interval."
             )
+        if upper.isfinite().all() and not support.check(item.value()).all():
+            getattr(item.module, item.raw_name).copy_(item.to_raw((lower + upper) / 2))
 
 
 def _raw_name(module: nn.Module, label: str) -> str | None:

@@ -23,7 +23,7 @@ class WhitenedPosterior(dist.TorchDistribution):
     units, ``scale`` is (1, points).
     """
 
-    arg_constraints: ClassVar[dict] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict] = {}
     support = dist.constraints.independent(dist.constraints.real, 2)
     has_rsample = True
 

@@ -123,7 +123,7 @@ class SparseGaussianProcess(KernelLayer):
         """The distribution of each output under the layer's guide, (..., units)."""
         (x, shape), posterior = self._rows(x), self.posteriors()[SITE]
         with self._hyperparameters_at(self.draw().values):
-            mean, variance = self._moments(x, posterior)
+            mean, variance = self._moments(finite("x", x), posterior)
         assert variance is not None
         scale = algebra.standard_deviation(variance).expand_as(mean)
         return dist.Normal(mean.mT.reshape(shape), scale.mT.reshape(shape))
