@@ -75,7 +75,7 @@ def check_hyperparameters(root: nn.Module) -> None:
         closure = next(c for p, c, _ in item.module._priors.values() if p is item.gpytorch_prior)
         if not torch.equal(closure(item.module).flatten(), item.value().flatten()):
             raise ValueError(_unsupported(item.name, item.gpytorch_prior))
-        support = item.prior().support
+        support: Any = item.prior().support
         support = getattr(support, "base_constraint", support)
         lower = torch.as_tensor(getattr(support, "lower_bound", -torch.inf))
         upper = torch.as_tensor(getattr(support, "upper_bound", torch.inf))
