@@ -86,8 +86,8 @@ class Scaling(nn.Module):
     def forget(self) -> None:
         """Leave the data as it is."""
         self.active.zero_()
-        like = self.active
-        vars(self)["moments"] = nn.UninitializedParameter(False, like.device, like.dtype)
+        vars(self)["moments"] = nn.UninitializedParameter(requires_grad=False)
+        self.moments.data = self.moments.data.to(self.active)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Scaling":
         self.moments.data = fn(self.moments.data)
@@ -100,7 +100,9 @@ class Scaling(nn.Module):
         elif not nn.parameter.is_lazy(self.moments):
             destination[f"{prefix}moments"] = self.moments.detach()
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        if (saved := state.pop(f"{prefix}moments", None)) is not None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if (saved := state_dict.pop(f"{prefix}moments", None)) is not None:
             self.adopt(saved)
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
