@@ -13,10 +13,9 @@ from inference.compiler.agreement import agrees
 from inference.compiler.emit.machine import MachineCode
 from inference.compiler.errors import Unsupported
 from inference.compiler.ir import graph as g
-from inference.compiler.optimize.collapse import collapse
 from inference.compiler.optimize.differentiate import pullback
-from inference.compiler.optimize.roll import roll
-from inference.compiler.optimize.rules import DIFFERENTIABLE, FINAL
+from inference.compiler.optimize.prepare import prepare
+from inference.compiler.optimize.rules import FINAL
 from inference.compiler.optimize.simplify import simplify
 from inference.compiler.record import record
 
@@ -115,8 +114,7 @@ def _compile_branch(
 ) -> MachineCode:
     recording = record(lambda position: {"value": log_density(position)}, point)
     outputs = [recording.outputs["value"], recording.violations, recording.failed_guards]
-    outputs = simplify(roll(outputs), DIFFERENTIABLE)
-    value, violations, failed_guards = simplify(list(map(collapse, outputs)), DIFFERENTIABLE)
+    value, violations, failed_guards = prepare(outputs)
     (gradient,) = pullback(value, g.const(1.0), recording.inputs)
     *results, failed_guards = simplify(
         [g.where(violations, -math.inf, value), gradient, failed_guards], FINAL

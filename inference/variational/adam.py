@@ -1,10 +1,13 @@
-"""The default optimiser: Adam (Kingma and Ba 2015) on torch's fused kernel.
+"""The default optimiser: Adam (Kingma and Ba 2015), with steps that adapt to a parameter's units.
 
 ``torch.optim`` would first import torch's compiler stack, which takes longer than a small fit.
+All that changes from step to step lives in tensors that are updated in place, so the same code
+can be recorded and compiled. It then gets the rate factor as a tensor, and may not branch on it.
 """
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +19,13 @@ NETWORK_RATE, DISTRIBUTION_RATE = 1e-3, 0.05
 # of magnitude early in a fit, and a long memory of the first ones would stall it.
 NETWORK_MEMORY, DISTRIBUTION_MEMORY = 1000, 100
 MAX_MEMORY = 1e6  # 1 - 1 / memory must stay below one in float32
+MOMENTUM, EPSILON = 0.9, 1e-8
 REVIEW_EVERY = 20
 MIN_STRIDE = 2**-12
+
+Gradients = dict[Tensor, Tensor]
+# A Python number when torch takes the step, and a scalar tensor when the step is recorded.
+Scalar = Any
 
 
 class Adam:
@@ -34,7 +42,6 @@ class Adam:
         self.lr, self.weights, self.row_tables = lr, weights, row_tables
         self.steps_per_epoch = steps_per_epoch
         self._groups: dict[tuple, _Group] = {}
-
         self._whitened: list[_Whitened] = []
 
     def whiten(self, loc: Tensor, factor: Tensor) -> None:
@@ -59,94 +66,143 @@ class Adam:
             self._groups.setdefault(key, group).add(parameter)
 
     def step(self, parameters: list[Tensor], rate_factor: float) -> None:
-        for group in self._groups.values():
-            group.step(rate_factor)
-        for normal in self._whitened:
-            normal.step(rate_factor)
+        gradients = {p: p.grad.to_dense() for p in parameters if p.grad is not None}
+        self.update(gradients, rate_factor)
+
+    def update(self, gradients: Gradients, rate_factor: Scalar) -> None:
+        """Move the parameters that have a gradient."""
+        for part in self._parts():
+            part.update(gradients, rate_factor)
+
+    def state(self) -> list[Tensor]:
+        """Every tensor that an update changes, the parameters aside."""
+        return [tensor for part in self._parts() for tensor in part.state()]
+
+    def _parts(self) -> "list[_Group | _Whitened]":
+        return [*self._groups.values(), *self._whitened]
 
 
-class _State:
-    def __init__(self, value: Tensor) -> None:
+def _when(condition: Scalar, tensors: list[Tensor]) -> Iterator[None]:
+    """A loop whose body changes ``tensors`` only if ``condition`` holds; recorded, by undoing."""
+    if not isinstance(condition, Tensor):
+        yield from [None] * bool(condition)
+        return
+    before = [tensor.clone() for tensor in tensors]
+    yield
+    for tensor, old in zip(tensors, before, strict=True):
+        tensor.copy_(tensor.where(condition, old))
+
+
+class _Moments:
+    """What Adam remembers of one parameter."""
+
+    def __init__(self, value: Tensor, roams: bool, forgets: bool) -> None:
         self.value = value
         self.mean, self.square = torch.zeros_like(value), torch.zeros_like(value)
         self.count = torch.zeros((), dtype=torch.float32, device=value.device)
-        self.stride: Tensor | None = None  # a multiple of the rate for each entry; None for ones
-        self.start, self._old_square = value.detach().clone(), torch.zeros_like(self.count)
+        # A multiple of the rate for each entry, and where the entry was at the last review.
+        self.roaming = [torch.ones_like(value), value.detach().clone()] if roams else []
+        self.reviewed_square = [torch.zeros_like(value)] if forgets else []
 
-    def adapt_stride(self, reach: float) -> None:
+    def state(self) -> list[Tensor]:
+        return [self.mean, self.square, self.count, *self.roaming, *self.reviewed_square]
+
+    def adapt_stride(self, reach: Scalar) -> None:
         """Lengthen the steps of entries that travel, and shorten those of entries that bounce.
 
         As in Rprop (Riedmiller and Braun 1993), this frees the fit from the units of the data.
         ``reach`` is how far steps of stride one could have gone since the last review.
         """
-        stride = torch.ones_like(self.value) if self.stride is None else self.stride
-        speed = (self.value - self.start).abs() / (stride * reach)
-        # Under pure noise the speed is half-normal with scale 0.17. It must mostly lengthen a
+        stride, start = self.roaming
+        moved, full = (self.value - start).abs(), stride * reach
+        # Under pure noise, moved / full is half-normal with scale 0.17. It must mostly lengthen a
         # short stride, or strides wander down by chance and freeze entries short of the optimum.
-        longer = speed > torch.where(stride < 1, 0.08, 0.6)
-        longer |= (speed == 0) & (stride < 1)  # the steps were lost to rounding
-        shorter = speed < torch.where(stride > 1, 0.2, 0.04)
-        stride = torch.where(longer, stride * 2, torch.where(shorter, stride / 2, stride))
-        self.stride = stride.clamp(min=MIN_STRIDE) if (stride != 1).any() else None
-        self.start = self.value.clone()
+        longer = moved > full * torch.where(stride < 1, 0.08, 0.6)
+        longer |= (moved == 0) & (stride < 1)  # the steps were lost to rounding
+        shorter = moved < full * torch.where(stride > 1, 0.2, 0.04)
+        stride.mul_(torch.where(longer, 2.0, torch.where(shorter, 0.5, 1.0))).clamp_(min=MIN_STRIDE)
+        start.copy_(self.value)
 
-    def forget(self, kept: float) -> None:
+    def forget(self, kept: Scalar) -> None:
         """Drop the memory of gradients far larger than those since the last review."""
-        recent = (self.square - kept * self._old_square) / (1 - kept)
+        (before,) = self.reviewed_square
+        recent = (self.square - kept * before) / (1 - kept)
         self.square.copy_((10 * recent).clamp(self.square / 1000, self.square))
-        self._old_square = self.square.clone()
+        before.copy_(self.square)
 
 
-@dataclass
+def _descend(moments: list[_Moments], gradients: list[Tensor], rate: Scalar, decay: Scalar) -> None:
+    """Plain Adam. Torch's fused kernel takes only numbers, so a recording gets the formula."""
+    if isinstance(rate, Tensor):
+        for m, gradient in zip(moments, gradients, strict=True):
+            m.count += 1
+            m.mean.lerp_(gradient, 1 - MOMENTUM)
+            m.square += (1 - decay) * (gradient.square() - m.square)
+            size = (m.square / (1 - decay**m.count)).sqrt() + EPSILON
+            m.value -= rate / (1 - MOMENTUM**m.count) * m.mean / size
+        return
+    torch._foreach_add_([m.count for m in moments], 1)
+    torch._fused_adam_(
+        [m.value for m in moments],
+        gradients,
+        [m.mean for m in moments],
+        [m.square for m in moments],
+        [],
+        [m.count for m in moments],
+        lr=rate,
+        beta1=MOMENTUM,
+        beta2=decay,
+        weight_decay=0.0,
+        eps=EPSILON,
+        amsgrad=False,
+        maximize=False,
+    )
+
+
 class _Group:
-    rate: float
-    memory: float
-    roams: bool
-    forgets: bool
-    states: list[_State] = field(default_factory=list)
-    period: int = REVIEW_EVERY
-    steps: int = 0
-    stretch: float = 1.0
+    """Parameters that share a rate and a memory."""
+
+    def __init__(
+        self, rate: float, memory: float, roams: bool, forgets: bool, period: int = REVIEW_EVERY
+    ) -> None:
+        self.rate, self.memory, self.period = rate, memory, period
+        self.roams, self.forgets = roams, forgets
+        self.moments: list[_Moments] = []
+        # Steps since the last review, and the factor by which the memory has been stretched.
+        self._clock = torch.tensor([0.0, 1.0], dtype=torch.float64, device="cpu")
 
     def add(self, parameter: Tensor) -> None:
-        self.states.append(_State(parameter))
+        self.moments.append(_Moments(parameter, self.roams, self.forgets))
 
-    def step(self, rate_factor: float) -> None:
-        states = [state for state in self.states if state.value.grad is not None]
-        if not states:
-            return
-        stretch = min(1 / rate_factor, MAX_MEMORY / self.memory)
-        if stretch != self.stretch:  # keeps the correction for the zero start as it was
-            torch._foreach_mul_([state.count for state in self.states], stretch / self.stretch)
-            self.stretch = stretch
+    def state(self) -> list[Tensor]:
+        return [self._clock, *(tensor for m in self.moments for tensor in m.state())]
+
+    def update(self, gradients: Gradients, rate_factor: Scalar) -> Scalar:
+        """Take a step, and say whether it ended with a review."""
+        moments = [m for m in self.moments if m.value in gradients]
+        if not moments:
+            return False
+        recorded = isinstance(rate_factor, Tensor)
+        steps, old_stretch = self._clock.clone() if recorded else self._clock.tolist()
+        stretch = 1 / (torch.clamp if recorded else max)(rate_factor, self.memory / MAX_MEMORY)
+        counts = [m.count for m in self.moments]
+        for _ in _when(stretch != old_stretch, counts):
+            for count in counts:  # keeps the correction for the zero start as it was
+                count *= stretch / old_stretch
         rate, decay = self.rate * rate_factor, 1 - 1 / (self.memory * stretch)
-        starts = [(state, state.value.clone()) for state in states if state.stride is not None]
-        counts = [state.count for state in states]
-        torch._foreach_add_(counts, 1)
-        torch._fused_adam_(
-            [state.value for state in states],
-            [state.value.grad.to_dense() for state in states],  # type: ignore[union-attr]
-            [state.mean for state in states],
-            [state.square for state in states],
-            [],
-            counts,
-            lr=rate,
-            beta1=0.9,
-            beta2=decay,
-            weight_decay=0.0,
-            eps=1e-8,
-            amsgrad=False,
-            maximize=False,
-        )
-        for state, start in starts:
-            state.value.copy_(start.lerp(state.value, state.stride))  # type: ignore[arg-type]
-        self.steps += 1
-        if self.steps % self.period == 0:
-            for state in states:
-                if self.roams:
-                    state.adapt_stride(rate * math.sqrt(REVIEW_EVERY * self.period))
-                if self.forgets and rate_factor == 1:
-                    state.forget(decay**self.period)
+        starts = [m.value.clone() for m in moments if self.roams]
+        _descend(moments, [gradients[m.value] for m in moments], rate, decay)
+        for m, start in zip(moments, starts, strict=False):
+            m.value.copy_(start.lerp(m.value, m.roaming[0]))
+        due = steps + 1 == self.period
+        self._clock[0], self._clock[1] = (steps + 1) * (steps + 1 != self.period), stretch
+        for m in moments if self.roams else ():
+            for _ in _when(due, m.roaming):
+                m.adapt_stride(rate * math.sqrt(REVIEW_EVERY * self.period))
+        for m in moments if self.forgets else ():
+            for _ in _when(due & (rate_factor == 1), [m.square, *m.reviewed_square]):
+                m.forget(decay**self.period)
+        return due
 
 
 class _Whitened:
@@ -159,33 +215,38 @@ class _Whitened:
         self.loc, self.factor = loc, factor
         self.shift, self.change = torch.zeros_like(loc), torch.zeros_like(factor)
         self.rounded_off = torch.zeros_like(loc)
-        self.groups = [
-            _Group(rate, DISTRIBUTION_MEMORY, roams, True, [_State(tensor)])
-            for tensor, roams in ((self.shift, True), (self.change, False))
-        ]
+        self.groups = [_Group(rate, DISTRIBUTION_MEMORY, roams, True) for roams in (True, False)]
+        for group, tensor in zip(self.groups, (self.shift, self.change), strict=True):
+            group.add(tensor)
+        self.on_diagonal = torch.eye(len(loc), dtype=torch.bool, device=loc.device)
         # The noise of a whole row of the factor adds up in one variance.
         self.damping = torch.full_like(factor, min(1, 4 / len(loc))).fill_diagonal_(1)
 
-    def step(self, rate_factor: float) -> None:
-        if self.loc.grad is None or self.factor.grad is None:
+    def state(self) -> list[Tensor]:
+        own = [self.shift, self.change, self.rounded_off]
+        return own + [tensor for group in self.groups for tensor in group.state()]
+
+    def update(self, gradients: Gradients, rate_factor: Scalar) -> None:
+        if self.loc not in gradients or self.factor not in gradients:
             return
         cholesky = to_cholesky(self.factor)
-        gradient = self.factor.grad.clone()
-        gradient.diagonal().div_(cholesky.diagonal())
-        self.shift.grad = cholesky.T @ self.loc.grad
-        self.change.grad = (cholesky.T @ gradient).tril()
+        gradient = gradients[self.factor] / cholesky.where(self.on_diagonal, 1.0)
+        whitened = {
+            self.shift: cholesky.T @ gradients[self.loc],
+            self.change: (cholesky.T @ gradient).tril(),
+        }
         start = self.shift.clone()
         self.change.zero_()
-        for group in self.groups:
-            group.step(rate_factor)
+        reviewed, _ = [group.update(whitened, rate_factor) for group in self.groups]
         # A move can be below the precision of a large location, so what is rounded off is carried.
         move = cholesky @ (self.shift - start) + self.rounded_off
         moved = self.loc + move
-        self.rounded_off = move - (moved - self.loc)
+        self.rounded_off.copy_(move - (moved - self.loc))
         self.loc.copy_(moved)
-        if self.groups[0].steps % REVIEW_EVERY == 0:  # a large total would round later steps off
-            self.shift.zero_()
-            self.groups[0].states[0].start.zero_()
+        totals = [self.shift, self.groups[0].moments[0].roaming[1]]
+        for _ in _when(reviewed, totals):  # a large total would round later steps off
+            for total in totals:
+                total.zero_()
         change = self.change * self.damping
         log_diagonal = self.factor.diagonal() + change.diagonal()
         self.factor.copy_((cholesky @ to_cholesky(change)).tril(-1) + log_diagonal.diag())

@@ -73,7 +73,11 @@ class Slices:
         return self.take(torch.arange(self.available - self.size, self.available))
 
     def epoch(self) -> Iterator[Batch]:
-        return map(self.take, cover(torch.randperm(self.available), self.size))
+        return map(self.take, self.epoch_rows())
+
+    def epoch_rows(self) -> Tensor:
+        """The rows of each batch of one epoch: (steps, size)."""
+        return cover(torch.randperm(self.available), self.size)
 
     def chunks(self) -> Iterator[Batch]:
         """Batches that cover the data once, in order, for checking it."""
@@ -149,10 +153,11 @@ def as_batch(item: Any) -> Batch:
     return Batch(tuple(item) if isinstance(item, tuple | list) else (item,), {})
 
 
-def cover(rows: Tensor, size: int) -> Iterator[Tensor]:
+def cover(rows: Tensor, size: int) -> Tensor:
     """Runs of exactly ``size`` rows. The last reaches back, as a tiny batch would be very noisy."""
-    for start in range(0, len(rows), size):
-        yield rows[max(min(start, len(rows) - size), 0) :][:size]
+    size = min(size, len(rows))
+    whole = (len(rows) - 1) // size * size
+    return torch.cat([rows[:whole], rows[-size:]]).view(-1, size)
 
 
 def length(value: Any) -> int | None:

@@ -25,11 +25,13 @@ class Fit:
     Attributes:
         losses: The negative ELBO of the whole data set at each step, shape ``(steps,)``.
         validation_losses: That of the validation rows at each evaluation, on the same scale.
+        backend: ``"native"`` if compiled code took the steps, and otherwise ``"torch"``.
     """
 
     def __init__(self, pair: Pair, binding: RowBinding, data: Batch | None = None) -> None:
         self.losses: np.ndarray = np.empty(0)
         self.validation_losses: np.ndarray = np.empty(0)
+        self.backend = "torch"
         self._pair, self._binding, self._data = pair, binding, data
 
     def __repr__(self) -> str:
@@ -94,6 +96,7 @@ class Fit:
         series = {"losses": self.losses, "validation_losses": self.validation_losses}
         notes = {
             "plate": pair.plate,
+            "backend": self.backend,
             "dtype": str(pair.dtype).removeprefix("torch."),
             "automatic_guide": pair.automatic_plan,
             "row_checksums": self._binding.checksums,
@@ -121,6 +124,7 @@ def load(path: str | os.PathLike, model: Callable, guide: Callable | None = None
     pair.adopt_dtype()
     pair.parameters.keep()
     fit = Fit(pair, RowBinding(notes["row_checksums"]))
+    fit.backend = notes["backend"]
     fit.losses = tensors[description["series"]["losses"]].numpy()
     fit.validation_losses = tensors[description["series"]["validation_losses"]].numpy()
     return fit

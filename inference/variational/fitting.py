@@ -107,6 +107,7 @@ def fit(
             anneal=lr is None and optimizer is None and (steps, epochs) != (None, None),
             validate=validate,
             callbacks=[callbacks] if callable(callbacks) else list(callbacks),
+            compilable=batch_fn is None and (objective is None or isinstance(objective, ELBO)),
         )
         try:
             with pair.scope():

@@ -33,6 +33,7 @@ class Batch(NamedTuple):
     split: Split | None = None
     size: int = 0
     rows: Tensor | None = None
+    kl_weight: Tensor | float = 1.0
 
 
 class Rows(Messenger):

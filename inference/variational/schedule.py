@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,13 +16,45 @@ PATIENCE = 3  # windows without a new best loss that make a plateau
 REDUCTION = 0.3
 MIN_REDUCTIONS, MAX_REDUCTIONS = 3, 8
 FINAL_FACTOR = 0.02
-AVERAGE_EVERY = 5  # neighbouring iterates are too alike to be worth adding
 TREND_WINDOWS = 10
 
 
-def annealed_rate(step: int, steps: int) -> float:
+class Controls(NamedTuple):
+    """For each of several steps: the multiple of the starting rate, and the KL term's weight."""
+
+    rate_factors: np.ndarray
+    kl_weights: np.ndarray
+
+
+def annealed_rates(numbers: np.ndarray, steps: int) -> np.ndarray:
     """The full rate for half of a run of known length, then a geometric fall."""
-    return FINAL_FACTOR ** max(2 * step / steps - 1, 0)
+    return FINAL_FACTOR ** np.maximum(2 * numbers / steps - 1, 0)
+
+
+class Iterates:
+    """Running totals of the parameters, for their means over a window of steps."""
+
+    def __init__(self) -> None:
+        self._totals: dict[Tensor, Tensor] = {}
+        self._count = torch.zeros((), dtype=torch.float64, device="cpu")
+
+    def follow(self, parameters: list[Tensor]) -> None:
+        for parameter in parameters:
+            self._totals[parameter] = parameter.detach().double() * self._count
+
+    def state(self) -> list[Tensor]:
+        return [self._count, *self._totals.values()]
+
+    @torch.no_grad()
+    def add(self) -> None:
+        self._count += 1
+        for parameter, total in self._totals.items():
+            total += parameter
+
+    def pop_means(self) -> dict[Tensor, Tensor]:
+        means = {parameter: total / self._count for parameter, total in self._totals.items()}
+        torch._foreach_zero_(self.state())
+        return means
 
 
 class Drift:
@@ -29,23 +62,18 @@ class Drift:
 
     def __init__(self, normal: JointNormal) -> None:
         self.normal = normal
-        self._window: list[Tensor] = []
         self._means: deque[Tensor] = deque(maxlen=TREND_WINDOWS)
 
-    def note(self) -> None:
-        self._window.append(self.normal.loc.detach().to("cpu", torch.float64, copy=True))
-
-    def end_window(self) -> bool:
+    def end_window(self, means: dict[Tensor, Tensor]) -> bool:
         """Whether an entry has moved steadily, by half of its sd, over the latest windows."""
-        self._means.append(torch.stack(self._window).mean(0))
-        self._window = []
+        self._means.append(means[self.normal.loc].cpu())
         if len(self._means) < TREND_WINDOWS:
             return False
-        means = torch.stack(list(self._means), -1)
-        time = torch.arange(TREND_WINDOWS, dtype=means.dtype)
-        correlation = torch.corrcoef(torch.vstack([time, means]))[0, 1:]
+        path = torch.stack(list(self._means), -1)
+        time = torch.arange(TREND_WINDOWS, dtype=path.dtype)
+        correlation = torch.corrcoef(torch.vstack([time, path]))[0, 1:]
         sd = to_cholesky(self.normal.factor.detach().cpu()).norm(dim=-1)
-        far = (means[:, -1] - means[:, 0]).abs() > sd / 2
+        far = (path[:, -1] - path[:, 0]).abs() > sd / 2
         return bool((far & (correlation.abs() > 0.85)).any())
 
 
@@ -70,18 +98,18 @@ class Plateaus:
     def rate_factor(self) -> float:
         return REDUCTION**self.reductions
 
-    def settled(self, losses: np.ndarray, parameters: list[Tensor]) -> bool:
-        """Take note of one more step. If it is the last, set the parameters to their mean."""
-        if len(losses) % AVERAGE_EVERY == 0:
-            for drift in self.drifts:
-                drift.note()
-            if self.reductions >= MIN_REDUCTIONS:
-                self._accumulate(parameters)
-        if len(losses) % self.window:
-            return False
+    def settled(self, losses: np.ndarray, means: dict[Tensor, Tensor]) -> bool:
+        """Take note of one more window, in which the parameters had these means.
+
+        If it is the last, set the parameters to their mean over the plateau.
+        """
+        if self.reductions >= MIN_REDUCTIONS:
+            self._count += 1
+            for parameter, mean in means.items():
+                self._mean.setdefault(parameter, mean).lerp_(mean, 1 / self._count)
         level = losses[-self.window :].mean()
         tolerance = max(1e-3, self.relative_tolerance * abs(level))
-        drifting = [drift.end_window() for drift in self.drifts]
+        drifting = [drift.end_window(means) for drift in self.drifts]
         if level < self._best - tolerance or any(drifting):
             self._restart(min(level, self._best))
             return False
@@ -103,15 +131,6 @@ class Plateaus:
     def _restart(self, best: float) -> None:
         self._best, self._stalled = best, 0
         self._mean, self._count = {}, 0
-
-    @torch.no_grad()
-    def _accumulate(self, parameters: list[Tensor]) -> None:
-        self._count += 1
-        for parameter in parameters:
-            if parameter in self._mean:
-                self._mean[parameter].lerp_(parameter, 1 / self._count)
-            else:
-                self._mean[parameter] = parameter.clone()
 
 
 class EarlyStopping:

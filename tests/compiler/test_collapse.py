@@ -80,3 +80,18 @@ def test_a_masked_row_may_hold_nan():
     value, gradient = compiled.value_and_gradient(np.array([0.5]))
     assert value == pytest.approx((y - 0.5).square().nansum().item())
     assert gradient[0] == pytest.approx(-2 * (y - 0.5).nansum().item())
+
+
+def test_a_total_kept_in_a_python_loop():
+    def cost(n):
+        y = torch.randn(n)
+
+        def density(q):
+            total = q[0].sin()
+            for value in y:
+                total = total - (value - q[0]) ** 2 + q[1]
+            return total
+
+        return check(density, 2).cost
+
+    assert cost(400) < 1.5 * cost(100)

@@ -47,6 +47,24 @@ def _engine(text: str, context: llvm.ContextRef) -> llvm.ExecutionEngine:
     return engine
 
 
+class Library:
+    """Compiled LLVM IR, which lives as long as this object."""
+
+    def __init__(self, text: str) -> None:
+        with _LLVM_LOCK:
+            # A context of its own lets LLVM free the constants along with the code.
+            self._context = llvm.create_context()
+            self._engine = _engine(text, self._context)
+
+    def address(self, name: str) -> int:
+        return self._engine.get_function_address(name)
+
+    def __del__(self) -> None:
+        # The engine owns a module of the context, so it must go first.
+        if hasattr(self, "_engine"):
+            self._engine.close()
+
+
 class MachineCode:
     """`int32 f(double* inputs..., double* outputs..., double* workspace)` at `address`.
 
@@ -63,11 +81,8 @@ class MachineCode:
     ) -> None:
         otherwise = falls_back_on.address if falls_back_on else None
         module, buffers = emit_program(inputs, outputs, failed_guards, simd_lanes(), otherwise)
-        with _LLVM_LOCK:
-            # A context of its own lets LLVM free the constants along with the code.
-            self._context = llvm.create_context()
-            self._engine = _engine(str(module), self._context)
-            self.address: int = self._engine.get_function_address(ENTRY)
+        self._library = Library(str(module))
+        self.address: int = self._library.address(ENTRY)
         self._needs = list(buffers.data.values()), falls_back_on
         self.workspace_size: int = max(
             buffers.workspace_size, falls_back_on.workspace_size if falls_back_on else 0
@@ -81,8 +96,3 @@ class MachineCode:
 
     def new_workspace(self) -> np.ndarray:
         return aligned_zeros(self.workspace_size)
-
-    def __del__(self) -> None:
-        # The engine owns a module of the context, so it must go first.
-        if hasattr(self, "_engine"):
-            self._engine.close()

@@ -24,7 +24,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -123,6 +123,14 @@ def topological(outputs: Iterable[Node], known: Callable[[Node], bool] | None = 
             found.add(node)
             pending.extend(node.args)
     return sorted(found, key=lambda node: node.serial)
+
+
+def substitute(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """`outputs` with some nodes replaced by others of the same shapes."""
+    new = dict(replacements)
+    for node in topological(outputs, replacements.__contains__):
+        new[node] = node.with_args([new[arg] for arg in node.args])
+    return [new[output] for output in outputs]
 
 
 def placeholder(shape: Shape) -> Node:

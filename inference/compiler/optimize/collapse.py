@@ -26,6 +26,7 @@ _LEAST_GAIN = 3
 _LARGEST_SPLIT_TOTAL = 1e9
 _QR_FLOPS = 4e9
 _MOST_QR_BLOCKS = 16
+_SIGNS = {"neg": (-1.0,), "sub": (1.0, -1.0)}
 
 # Scalar nodes whose product multiplies a term.
 _Scale = tuple[Node, ...]
@@ -81,7 +82,7 @@ def _open(
             scale or not np.abs(weight * known.attr).max() * node.size < _LARGEST_SPLIT_TOTAL
         ):
             return None
-        signs = {"neg": (-1.0,), "sub": (1.0, -1.0)}.get(op, (1.0, 1.0))
+        signs = _SIGNS.get(op, (1.0, 1.0))
         return [(a, scale, _onto(a, shape, s * weight)) for a, s in zip(args, signs, strict=False)]
     if op in ("mul", "dot"):
         factor, rest = sorted(args, key=lambda arg: (arg is not known, arg.size, reach[arg]))
@@ -93,7 +94,9 @@ def _open(
         return [
             (a, scale, _onto(a, shape, weight * m)) for a, m in zip(args[1:], masks, strict=True)
         ]
-    if op == "take" and (args[0].op == "assemble" or node.attr.distinct == args[0].size):
+    if op == "scan":
+        return _open_running_total(node, scale, weight)
+    if op == "take" and args[0].op != "input":
         spread = np.bincount(
             node.attr.array.ravel(), np.broadcast_to(weight, shape).ravel(), args[0].size
         )
@@ -105,6 +108,32 @@ def _open(
             for a, at in zip(args, node.attr, strict=True)
         ]
     return None
+
+
+def _addends(node: Node) -> dict[Node, float] | None:
+    """For a scan that only adds its inputs to its state, how many times it adds each."""
+    if node.op != "scan":
+        return None
+    loop, counts = node.attr, defaultdict(float, {node.attr.update: 1.0})
+    for part in reversed(g.topological([loop.update])):
+        if part.shape != loop.state.shape or part.op not in ("add", "sub", "neg", "input"):
+            return None
+        for arg, sign in zip(part.args, _SIGNS.get(part.op, (1.0, 1.0)), strict=False):
+            counts[arg] += sign * counts[part]
+    return counts if counts[loop.state] == 1 and not loop.reverse else None
+
+
+def _open_running_total(node: Node, scale: _Scale, weight: np.ndarray) -> list[_Term] | None:
+    """`total = total + term` in a Python loop: a term counts in every later total."""
+    counts, loop = _addends(node), node.attr
+    if counts is None:
+        return None
+    later = np.broadcast_to(weight, node.shape)[::-1].cumsum(0)[::-1]
+    terms = [(node.args[0], scale, np.reshape(later[0], node.args[0].shape))]
+    for inner, outer, varies in zip(loop.inputs, node.args[1:], loop.varies, strict=True):
+        own = later[1:] if varies else later[1:].sum(0)
+        terms.append((outer, scale, compress(np.asarray(counts[inner] * own).reshape(outer.shape))))
+    return terms
 
 
 def _weighted(node: Node, weight: np.ndarray) -> Node:

@@ -9,6 +9,7 @@ from inference.compiler.record import (  # noqa: F401
     pointwise,
     reductions,
 )
-from inference.compiler.record.recorder import Recording, record
+from inference.compiler.record.noise import ReplayNoise
+from inference.compiler.record.recorder import Recording, record, record_in_place
 
-__all__ = ["Recording", "record"]
+__all__ = ["Recording", "ReplayNoise", "record", "record_in_place"]

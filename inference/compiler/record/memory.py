@@ -88,6 +88,11 @@ class Memory:
         if tensor.numel():
             self._storages[_key(tensor)] = _Storage(tensor, node, _geometry(tensor))
 
+    def adopt(self, tensor: Tensor, node: Node) -> None:
+        """Record the contents of an existing tensor, which may share its storage with others."""
+        is_alone = tensor.untyped_storage().nbytes() == tensor.nbytes and not self.tracks(tensor)
+        (self.bind if is_alone else self.write)(tensor, node)
+
     def detach(self, tensor: Tensor, node: Node) -> Tensor:
         """A copy that holds `node`: one storage cannot hold values with and without gradient."""
         copy = tensor.clone()

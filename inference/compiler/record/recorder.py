@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from inference.compiler.errors import Unsupported
 from inference.compiler.ir import graph as g
@@ -19,6 +18,7 @@ from inference.compiler.record.call import LOWERINGS, Call
 from inference.compiler.record.escapes import EscapeWatch
 from inference.compiler.record.frames import custom_gradient, stack_signature, user_line
 from inference.compiler.record.memory import Memory
+from inference.compiler.record.noise import PlainDispatchMode, is_standard_normal
 from inference.compiler.record.signatures import DECISIONS, Signature, signature_of
 
 
@@ -27,6 +27,7 @@ class Recording:
     """A function as a graph. The last two fields count the conditions that an input breaks."""
 
     inputs: list[Node]
+    noise: list[Node]
     outputs: dict[str, Node]
     examples: dict[str, Tensor]
     violations: Node
@@ -35,13 +36,20 @@ class Recording:
 
 def record(function: Callable[..., dict[str, Tensor]], *examples: Tensor) -> Recording:
     """Record `function(*examples)`. Raises `Unsupported` if an output cannot be described."""
-    recorder = _Recorder(sys._getframe())
     tensors = [example.detach().clone() for example in examples]
-    inputs = [g.placeholder(tuple(tensor.shape)) for tensor in tensors]
-    for tensor, node in zip(tensors, inputs, strict=True):
-        recorder.memory.bind(tensor, node)
+    inputs = {tensor: g.placeholder(tuple(tensor.shape)) for tensor in tensors}
+    return record_in_place(lambda: function(*tensors), inputs)
+
+
+def record_in_place(
+    function: Callable[[], dict[str, Tensor]], inputs: dict[Tensor, Node], with_noise: bool = False
+) -> Recording:
+    """Record a function of tensors that it has captured, each of which stands for a node."""
+    recorder = _Recorder(sys._getframe(), with_noise)
+    for tensor, node in inputs.items():
+        recorder.memory.adopt(tensor, node)
     with torch.enable_grad(), EscapeWatch(recorder), recorder:
-        results = function(*tensors)
+        results = function()
     if recorder.refusal:
         raise Unsupported(recorder.refusal)
     outputs = {
@@ -54,7 +62,9 @@ def record(function: Callable[..., dict[str, Tensor]], *examples: Tensor) -> Rec
     for node in g.topological([*outputs.values(), violations, failed_guards]):
         if node.op == "unsupported":
             raise Unsupported(node.attr)
-    return Recording(inputs, outputs, results, violations, failed_guards)
+    return Recording(
+        list(inputs.values()), recorder.noise, outputs, results, violations, failed_guards
+    )
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:
@@ -93,11 +103,13 @@ def _is_zero(node: Node) -> bool:
     return g.scalar_value(node) == 0
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(PlainDispatchMode):
     """Lowers each ATen call that touches a tracked tensor; all others yield constants."""
 
-    def __init__(self, root: FrameType) -> None:
+    def __init__(self, root: FrameType, with_noise: bool) -> None:
         super().__init__()
+        self._with_noise = with_noise
+        self.noise: list[Node] = []
         self.memory = Memory()
         self.violations: list[Node] = []
         self.failed_guards: list[Node] = []
@@ -106,11 +118,6 @@ class _Recorder(TorchDispatchMode):
         self._root = root
         self._origin: Hashable = None
         self._stamps = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # The default imports torch._dynamo, which takes seconds.
-        return False
 
     def tracks(self, value: Any) -> bool:
         return any(map(self.memory.tracks, _tensors_in(value)))
@@ -170,6 +177,12 @@ class _Recorder(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             if signature.name == "detach":
                 return self.memory.detach(args[0], self._stamped(g.stop(self.node(args[0]))))
+            if self._with_noise and is_standard_normal(function, args, kwargs):
+                result = function(*args, **kwargs)
+                if result.numel():
+                    self.noise.append(g.placeholder(tuple(result.shape)))
+                    self.memory.adopt(result, self.noise[-1])
+                return result
             if signature.decomposition:
                 with self, suppress(RuntimeError, AssertionError, TypeError):
                     result = signature.decomposition(*args, **kwargs)

@@ -1,0 +1,96 @@
+"""Gradient steps as native code, many at a time."""
+
+import math
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inference import collector
+from inference.variational.adam import Adam
+from inference.variational.batches import Slices, Whole
+from inference.variational.rows import Batch
+from inference.variational.schedule import Controls
+from inference.variational.torch_steps import TorchSteps
+
+# Beyond this many weights, torch's float32 matrix products outrun the compiled float64 ones.
+LARGEST_NETWORK = 20_000
+# Compiling costs about as much as this many steps on torch.
+FEWEST_STEPS = 20
+
+
+class NativeSteps:
+    """Does the work of ``steps`` through the compiler, and leaves to it what that cannot do."""
+
+    def __init__(self, steps: TorchSteps, data: Whole | Slices, adam: Adam) -> None:
+        self._steps, self._data, self._compiler = steps, data, collector.load("inference.compiler")
+        # The inputs of the compiled step. Rows are numbered only if there are batches.
+        rate_factor, kl_weight = (torch.ones((), dtype=torch.float64) for _ in range(2))
+        rows = torch.arange(data.size if isinstance(data, Slices) else 0)
+
+        def update(gradients: list[Tensor]) -> None:
+            for kept, parameter in zip(steps.last_finite, steps.parameters, strict=True):
+                kept.copy_(parameter)
+            adam.update(dict(zip(steps.parameters, gradients, strict=True)), rate_factor)
+            if steps.iterates:
+                steps.iterates.add()
+
+        self._descent = self._compiler.Descent(
+            lambda: steps.loss(self._batch(rows)._replace(kl_weight=kl_weight)),
+            update,
+            steps.parameters,
+            steps.last_finite + adam.state() + (steps.iterates.state() if steps.iterates else []),
+            [rate_factor, kl_weight, rows],
+        )
+        self._descent.check(self._inputs(Controls(np.array([1.0, 0.5]), np.array([0.5, 1.0]))))
+        self.interruptions = 0
+
+    def _batch(self, rows: Tensor) -> Batch:
+        return self._data.take(rows) if isinstance(self._data, Slices) else self._data.first_batch()
+
+    def _inputs(self, controls: Controls) -> Tensor:
+        inputs = torch.from_numpy(np.stack(controls, 1))
+        if not isinstance(self._data, Slices):
+            return inputs
+        epochs = math.ceil(len(inputs) / self._data.steps_per_epoch)
+        rows = torch.cat([self._data.epoch_rows() for _ in range(epochs)])
+        return torch.cat([inputs, rows[: len(inputs)]], 1)
+
+    def advance(self, controls: Controls) -> np.ndarray:
+        """Take some or all of the steps that ``controls`` describe, and give their losses."""
+        inputs = self._inputs(controls)
+        losses, noise = self._descent.run(inputs)
+        if noise is None:
+            return losses
+        # Torch takes that very step: another draw would bias the fit, or hide what went wrong.
+        self.interruptions += 1
+        fit, failed = self._steps.fit, len(losses)
+        fit.losses = np.concatenate([fit.losses, losses])
+        with self._compiler.ReplayNoise(noise):
+            batch = self._batch(inputs[failed, 2:].long())
+            last = self._steps.advance(Controls(*(x[failed:] for x in controls)), batch)
+        return np.concatenate([losses, last])
+
+
+def compile_steps(steps: TorchSteps, count: int) -> NativeSteps | None:
+    """Native steps in place of ``count`` of torch's, if they are possible and worth it."""
+    parameters, data, adam = steps.pair.parameters, steps.data, steps.optimizer
+    network = parameters.layer_weights().intersection(steps.parameters)
+    if (
+        count < FEWEST_STEPS
+        or not (isinstance(data, Whole | Slices) and isinstance(adam, Adam))
+        or sum(weight.numel() for weight in network) > LARGEST_NETWORK
+    ):
+        return None
+    # A module that updates its own buffers, as BatchNorm does, must really run at each step.
+    buffers = [b for module in parameters.modules.values() for b in module.buffers()]
+    before = [buffer.clone() for buffer in buffers]
+    native = None
+    with suppress(collector.load("inference.compiler").Unsupported, ValueError, RuntimeError):
+        native = NativeSteps(steps, data, adam)
+    for buffer, old in zip(buffers, before, strict=True):
+        if not torch.equal(buffer, old):
+            native = None
+            buffer.copy_(old)
+    return native
