@@ -134,12 +134,14 @@ class _Moments:
 def _descend(moments: list[_Moments], gradients: list[Tensor], rate: Scalar, decay: Scalar) -> None:
     """Plain Adam. Torch's fused kernel takes only numbers, so a recording gets the formula."""
     if isinstance(rate, Tensor):
-        for m, gradient in zip(moments, gradients, strict=True):
+        for m in moments:
             m.count += 1
+        counts = torch.stack([m.count for m in moments]).double()
+        rates, scales = rate / (1 - MOMENTUM**counts), 1 / (1 - decay**counts)
+        for m, gradient, own_rate, scale in zip(moments, gradients, rates, scales, strict=True):
             m.mean.lerp_(gradient, 1 - MOMENTUM)
             m.square += (1 - decay) * (gradient.square() - m.square)
-            size = (m.square / (1 - decay**m.count)).sqrt() + EPSILON
-            m.value -= rate / (1 - MOMENTUM**m.count) * m.mean / size
+            m.value -= own_rate * m.mean / ((m.square * scale).sqrt() + EPSILON)
         return
     torch._foreach_add_([m.count for m in moments], 1)
     torch._fused_adam_(

@@ -1,7 +1,7 @@
 """Guides made of other guides, and the one that ``guide=None`` stands for."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from pyro.infer.autoguide import (
     AutoNormal,
     AutoNormalMessenger,
 )
+from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 from torch.distributions import constraints
@@ -99,6 +100,28 @@ def autoguides(guide: Callable) -> list[AutoGuide]:
         module for root in reachable_modules(guide, "").values() for module in root.modules()
     )
     return [module for module in dict.fromkeys(found) if isinstance(module, AutoGuide)]
+
+
+@contextmanager
+def starting_flat_priors(guide: AutoGuide) -> Iterator[None]:
+    """Pyro starts a latent by drawing from its prior, which a flat one cannot do."""
+    handler = getattr(getattr(guide.model, "func", None), "args", [None])[0]
+    if not isinstance(handler, InitMessenger):
+        yield
+        return
+    given = handler.init_fn
+
+    def start(site: Site) -> Tensor:
+        try:
+            return given(site)
+        except NotImplementedError:
+            return feasible_value(site)
+
+    handler.init_fn = start
+    try:
+        yield
+    finally:
+        handler.init_fn = given
 
 
 def covered_sites(guide: AutoGuide) -> Sites:

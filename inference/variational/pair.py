@@ -11,7 +11,12 @@ from pyro.infer.autoguide import AutoGuide
 from inference.program import Inspection, Repairs, evaluation_mode, inspect_model, prepare_arguments
 from inference.program.scopes import model_scope
 from inference.variational import guide_checks
-from inference.variational.guides import autoguides, automatic_guide, plan_automatic_guide
+from inference.variational.guides import (
+    autoguides,
+    automatic_guide,
+    plan_automatic_guide,
+    starting_flat_priors,
+)
 from inference.variational.parameters import Parameters
 from inference.variational.rows import Batch, Rows, declared_plates, resized_plates, with_rows
 from inference.variational.sites import (
@@ -223,13 +228,16 @@ class Pair:
         """Autoguides hide their first run of the model from outer handlers, so wrap the model."""
         fresh = [guide for guide in self.autoguides if guide.prototype_trace is None]
         models = [guide._model for guide in fresh]
+        starts = ExitStack()
         try:
             for guide in fresh:
+                starts.enter_context(starting_flat_priors(guide))
                 guide._model = (with_rows(repairs(guide.model), batch),)
             if fresh:
                 with torch.enable_grad(), self.on(batch):
                     self.guide(*batch.args, **batch.kwargs)
         finally:
+            starts.close()
             for guide, model in zip(fresh, models, strict=True):
                 guide._model = model
             # This explains the shape error that such a guide may just have raised.

@@ -28,7 +28,7 @@ from inference.variational.torch_steps import TorchSteps
 
 MIN_WINDOW, MAX_WINDOW = 100, 2000
 # Native steps between two updates of the progress bar, or chances to interrupt.
-NATIVE_BLOCK = 1000
+NATIVE_BLOCK = 2000
 # A guide that keeps leaving the compiled branch is better off on torch.
 MOST_INTERRUPTIONS = 20
 

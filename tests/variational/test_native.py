@@ -166,3 +166,13 @@ def test_a_module_that_updates_its_buffers_runs_on_torch():
     model = Normalised()
     assert fit(model, by_hand, X, Y, steps=30).backend == "torch"
     assert model.norm.num_batches_tracked == 30
+
+
+@pytest.mark.parametrize("guide", [AutoNormal, AutoMultivariateNormal])
+def test_an_autoguide_starts_a_flat_prior(guide):
+    def model(y):
+        mean = pyro.sample("mean", dist.ImproperUniform(constraints.real, (), ()))
+        pyro.sample("y", dist.Normal(mean, 1.0).expand(y.shape).to_event(1), obs=y)
+
+    draws = fit(model, guide(model), Y).sample(Y, seed=0).posterior["mean"]
+    assert draws.mean() == pytest.approx(Y.mean().item(), abs=0.25 / len(Y) ** 0.5)
