@@ -3,14 +3,13 @@
 import dataclasses
 import json
 import os
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from inference.files import replacing
 from inference.mcmc.layout import METRIC_NAMES, RANDOM_WORDS, STATISTIC_COUNT
 from inference.mcmc.state import ChainState, Metric, Run, Settings
 
@@ -25,13 +24,6 @@ class Checkpoint(NamedTuple):
     points: np.ndarray  # where the compiled code is recorded and checked
     probes: np.ndarray  # the log density at each chain's position, to recognise model and data
     sampling_time: float
-
-
-def check_writable(path: str | os.PathLike) -> None:
-    """Fail before sampling, not after it."""
-    path = Path(path)
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise ValueError(f"Cannot write the checkpoint {path}: give a file in a writable folder.")
 
 
 def write_checkpoint(path: str | os.PathLike, checkpoint: Checkpoint) -> None:
@@ -50,13 +42,8 @@ def write_checkpoint(path: str | os.PathLike, checkpoint: Checkpoint) -> None:
         "sampling_time": checkpoint.sampling_time,
     }
     text = json.dumps(description, default=lambda number: number.item())
-    path = Path(path)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
+    with replacing(path) as draft:
         save_file(arrays, draft, metadata={"format": FORMAT, "version": str(VERSION), "run": text})
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        os.replace(draft, path)
 
 
 def _run_from(fields: dict) -> Run:

@@ -14,7 +14,8 @@ import torch
 from safetensors import SafetensorError
 from tqdm.auto import tqdm
 
-from inference.mcmc.checkpoint import Checkpoint, check_writable, read_checkpoint, write_checkpoint
+from inference.files import check_writable
+from inference.mcmc.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from inference.mcmc.convergence import ConvergenceWarning, convergence_problems
 from inference.mcmc.density import FallbackWarning
 from inference.mcmc.layout import STATISTICS

@@ -65,7 +65,7 @@ class Adam:
             group = _Group(rate, memory, roams=adapts, forgets=adapts, period=period)
             self._groups.setdefault(key, group).add(parameter)
 
-    def step(self, parameters: list[Tensor], rate_factor: float) -> None:
+    def step(self, parameters: list[Tensor], rate_factor: float, again: object) -> None:
         gradients = {p: p.grad.to_dense() for p in parameters if p.grad is not None}
         self.update(gradients, rate_factor)
 
@@ -74,9 +74,16 @@ class Adam:
         for part in self._parts():
             part.update(gradients, rate_factor)
 
-    def state(self) -> list[Tensor]:
+    def state_dict(self) -> list[Tensor]:
         """Every tensor that an update changes, the parameters aside."""
         return [tensor for part in self._parts() for tensor in part.state()]
+
+    def end_window(self, loss: float) -> None:
+        """Its rates follow only the factor that it is given."""
+
+    def load_state_dict(self, state: list[Tensor]) -> None:
+        for tensor, saved in zip(self.state_dict(), state, strict=True):
+            tensor.copy_(saved)
 
     def _parts(self) -> "list[_Group | _Whitened]":
         return [*self._groups.values(), *self._whitened]

@@ -27,7 +27,7 @@ def elbo_loss(pair: Pair, batch: Batch, particles: int) -> Loss:
         if not pair.guide_runs_model:
             with pair.on(batch):
                 unread = unread_draws(pair.given_guide, batch.args, batch.kwargs)
-        estimator = Estimator(tuple(pair.first_run[1].sites), unread)
+        estimator = Estimator(tuple(pair.first_run[1].sites), unread, pair.parameters.baselines)
 
         def one_draw(batch: Batch) -> Tensor:
             model_run, guide_run = pair.run(batch)

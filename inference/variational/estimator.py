@@ -48,10 +48,12 @@ class Estimator:
     computation graphs").
     """
 
-    def __init__(self, guide_order: tuple[str, ...], unread: frozenset[str]) -> None:
+    def __init__(
+        self, guide_order: tuple[str, ...], unread: frozenset[str], baselines: dict[str, Tensor]
+    ) -> None:
         self.guide_order, self.unread = guide_order, unread
         self._without_formula: set[str] = set()
-        self._baselines: dict[str, Tensor] = {}
+        self._baselines = baselines
 
     def loss(self, model_sites: Sites, guide_sites: Sites) -> Tensor:
         terms, scores = self.terms(model_sites, guide_sites)

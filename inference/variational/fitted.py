@@ -92,17 +92,22 @@ class Fit:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the parameters, module buffers and losses to one safetensors file."""
-        pair = self._pair
-        series = {"losses": self.losses, "validation_losses": self.validation_losses}
-        notes = {
-            "plate": pair.plate,
-            "backend": self.backend,
-            "dtype": str(pair.dtype).removeprefix("torch."),
-            "automatic_guide": pair.automatic_plan,
-            "row_checksums": self._binding.checksums,
-        }
-        tensors = {name: torch.tensor(values) for name, values in series.items()}
-        write_fit(path, pair.parameters, tensors, notes)
+        write_with_state(self, path, None)
+
+
+def write_with_state(fit: Fit, path: str | os.PathLike, training: Any) -> None:
+    """Save a fit and, for a checkpoint, the state of its ``training``."""
+    pair = fit._pair
+    series = {"losses": fit.losses, "validation_losses": fit.validation_losses}
+    notes = {
+        "plate": pair.plate,
+        "backend": fit.backend,
+        "dtype": str(pair.dtype).removeprefix("torch."),
+        "automatic_guide": pair.automatic_plan,
+        "row_checksums": fit._binding.checksums,
+    }
+    tensors = {name: torch.tensor(values) for name, values in series.items()}
+    write_fit(path, pair.parameters, tensors, notes, training)
 
 
 def load(path: str | os.PathLike, model: Callable, guide: Callable | None = None) -> Fit:

@@ -1,6 +1,7 @@
 """``fit``: turn its options into checked data, a loss and a training run."""
 
 import math
+import os
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral, Real
@@ -21,6 +22,8 @@ from inference.variational.batches import (
     held_out_batches,
     resolve_keys,
 )
+from inference.variational.checkpoint import Checkpoint
+from inference.variational.distributed import join_team
 from inference.variational.elbo import ELBO, Loss, elbo_loss
 from inference.variational.fitted import Fit
 from inference.variational.joint_normal import JointNormal
@@ -45,9 +48,11 @@ def fit(
     loader: Iterable | None = None,
     batch_fn: Callable | None = None,
     optimizer: Any = None,
+    scheduler: Any = None,
     objective: Any = None,
     validation: Any = None,
     callbacks: Sequence[Callable[[Fit], object]] = (),
+    checkpoint: str | os.PathLike | None = None,
     kwargs: Mapping[str, Any] | None = None,
     seed: int | None = None,
     progress: bool = True,
@@ -65,10 +70,12 @@ def fit(
         loader: Batches of arguments, such as a ``DataLoader``, in place of ``args``.
         batch_fn: ``batch_fn(*args)`` returns the arguments to use; called at every step.
         optimizer: A torch optimiser, a function from parameters to one, or a Pyro optimiser.
+        scheduler: A torch scheduler, or a function from an optimiser to one.
         objective: An :class:`ELBO`, or one of Pyro's, such as ``Trace_ELBO(num_particles=8)``.
         validation: Held-out arguments, scored regularly. A run that stops by itself also stops
             when their loss does, and keeps the parameters that scored best.
         callbacks: Called with the fit after each step. Returning True ends the run.
+        checkpoint: A file that is saved every few seconds. If it exists, the run resumes from it.
 
     Raises:
         ModelError: If the model, guide, data or batches cannot give a right answer. If the loss
@@ -80,14 +87,22 @@ def fit(
             "A loader supplies the arguments, so leave out args, batch_size and batched. Pass "
             "constants through kwargs."
         )
-    pair = Pair(model, guide, plate)
+    pair, team = Pair(model, guide, plate), join_team()
     with PYRO_LOCK, seeded(seed), torch.enable_grad():
+        if team:
+            team.follow_first([])
+        # Drawn first, so that the steps' noise does not depend on how much the checks use.
+        training_seed = int(torch.randint(2**62, (), device="cpu"))
         with pair.evaluating():
             pair.adopt_dtype()
             options = args, kwargs, batch_size, batched, loader, batch_fn
             data = _choose_data(pair, *options)
             if pair.adopt_dtype(data.first_batch()):
                 data = _choose_data(pair, *options)
+            if team:
+                data = team.split(
+                    data, pair, lambda size: _choose_data(pair, args, kwargs, size, *options[3:])
+                )
             batch = _prepare(pair, data)
             bound = is_row_bound(pair, batch)
             with pair.scope():
@@ -97,20 +112,37 @@ def fit(
             validate = _make_validation(pair, data, loss, validation, bound)
         whole = None if batch_fn or isinstance(data, Loaded) else data.whole
         result = Fit(pair, RowBinding.to(whole) if bound and whole else RowBinding(), whole)
+        custom = optimizer is not None or scheduler is not None
+        settings = {
+            "lr": lr,
+            "batch_size": batch_size,
+            "optimizer": custom,
+            "stopping rule": (steps, epochs) == (None, None),
+            "number of processes": team.size if team else 1,
+            "data": checkpoint
+            and not isinstance(data, Loaded)
+            and RowBinding.to(data.whole).checksums,
+        }
         training = Training(
             pair,
             result,
             loss,
             data,
-            wrap_optimizer(optimizer, lr) if optimizer else _make_adam(pair, data, lr, bound),
+            wrap_optimizer(optimizer, scheduler, lr)
+            if custom
+            else _make_adam(pair, data, lr, bound),
             steps=steps if epochs is None else epochs * data.steps_per_epoch,
-            anneal=lr is None and optimizer is None and (steps, epochs) != (None, None),
+            anneal=lr is None and not custom and (steps, epochs) != (None, None),
             validate=validate,
             callbacks=[callbacks] if callable(callbacks) else list(callbacks),
+            checkpoint=Checkpoint(checkpoint, settings, not (team and team.rank))
+            if checkpoint
+            else None,
+            team=team,
             compilable=batch_fn is None and (objective is None or isinstance(objective, ELBO)),
         )
         try:
-            with pair.scope():
+            with pair.scope(), seeded(training_seed):
                 training.run(progress)
         finally:
             pair.parameters.keep()

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from inference import collector
+from inference.program import seeded
 from inference.variational.adam import Adam
-from inference.variational.batches import Slices, Whole
+from inference.variational.batches import Data, Slices, Whole
 from inference.variational.rows import Batch
 from inference.variational.schedule import Controls
 from inference.variational.torch_steps import TorchSteps
@@ -40,7 +41,9 @@ class NativeSteps:
             lambda: steps.loss(self._batch(rows)._replace(kl_weight=kl_weight)),
             update,
             steps.parameters,
-            steps.last_finite + adam.state() + (steps.iterates.state() if steps.iterates else []),
+            steps.last_finite
+            + adam.state_dict()
+            + (steps.iterates.state() if steps.iterates else []),
             [rate_factor, kl_weight, rows],
         )
         self._descent.check(self._inputs(Controls(np.array([1.0, 0.5]), np.array([0.5, 1.0]))))
@@ -73,9 +76,9 @@ class NativeSteps:
         return np.concatenate([losses, last])
 
 
-def compile_steps(steps: TorchSteps, count: int) -> NativeSteps | None:
+def compile_steps(steps: TorchSteps, data: Data, count: int) -> NativeSteps | None:
     """Native steps in place of ``count`` of torch's, if they are possible and worth it."""
-    parameters, data, adam = steps.pair.parameters, steps.data, steps.optimizer
+    parameters, adam = steps.pair.parameters, steps.optimizer
     network = parameters.layer_weights().intersection(steps.parameters)
     if (
         count < FEWEST_STEPS
@@ -84,10 +87,14 @@ def compile_steps(steps: TorchSteps, count: int) -> NativeSteps | None:
     ):
         return None
     # A module that updates its own buffers, as BatchNorm does, must really run at each step.
-    buffers = [b for module in parameters.modules.values() for b in module.buffers()]
+    buffers = parameters.buffers()
     before = [buffer.clone() for buffer in buffers]
     native = None
-    with suppress(collector.load("inference.compiler").Unsupported, ValueError, RuntimeError):
+    # The checks must not move the run's own random stream.
+    with (
+        suppress(collector.load("inference.compiler").Unsupported, ValueError, RuntimeError),
+        seeded(0),
+    ):
         native = NativeSteps(steps, data, adam)
     for buffer, old in zip(buffers, before, strict=True):
         if not torch.equal(buffer, old):

@@ -32,6 +32,8 @@ class Parameters(Messenger):
         self.unbound_state: dict[str, Tensor] = {}
         self._kept: list[tuple[Tensor, Tensor]] = []
         self._active = False
+        # Running means that an estimator keeps from step to step.
+        self.baselines: dict[str, Tensor] = {}
 
     def watch(self, label: str, program: Callable) -> None:
         self.modules.update(reachable_modules(program, label))
@@ -95,6 +97,9 @@ class Parameters(Messenger):
             if isinstance(tensor, Tensor) and (lazy or not nn.parameter.is_lazy(tensor))
         }
 
+    def buffers(self) -> list[Tensor]:
+        return list(dict.fromkeys(b for module in self.modules.values() for b in module.buffers()))
+
     def floating_dtype(self) -> torch.dtype | None:
         """The dtype of the parameters that exist so far."""
         tensors = [*self.unconstrained.values()]
@@ -117,7 +122,7 @@ class Parameters(Messenger):
         if not rest or rest[0] is None:
             store = pyro.get_param_store()
             if name not in self.unconstrained and name in store:  # filed by a PyroModule
-                self._register(name, store._params[name], store._constraints[name])
+                self.add(name, store._params[name], store._constraints[name])
             return
         initial, stored = rest[0], self.unconstrained.get(name)
         if initial is stored:
@@ -126,18 +131,18 @@ class Parameters(Messenger):
         is_own = isinstance(initial, nn.Parameter) and constraint is constraints.real
         if stored is None:
             tensor = initial if is_own else _unconstrain(initial, constraint)
-            self._register(name, tensor, constraint)
+            self.add(name, tensor, constraint)
         elif is_own and name in self.unbound_names:
             self.unbound_names.remove(name)
             _overwrite(name, initial, stored)
-            self._register(name, initial, constraint)
+            self.add(name, initial, constraint)
         elif is_own and {initial, stored} <= set(self.module_state().values()):
             raise ModelError(
                 f"Two different modules register the parameter {name!r}, so only one would be "
                 "trained. Give each module its own name in pyro.module or PyroModule."
             )
 
-    def _register(self, name: str, tensor: Tensor, constraint: constraints.Constraint) -> None:
+    def add(self, name: str, tensor: Tensor, constraint: constraints.Constraint) -> None:
         self.unconstrained[name], self.constraints[name] = tensor, constraint
         # After a nested ``store.scope`` the store holds copies of our tables.
         store = pyro.get_param_store()

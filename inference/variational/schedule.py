@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -62,14 +62,14 @@ class Drift:
 
     def __init__(self, normal: JointNormal) -> None:
         self.normal = normal
-        self._means: deque[Tensor] = deque(maxlen=TREND_WINDOWS)
+        self.means: deque[Tensor] = deque(maxlen=TREND_WINDOWS)
 
     def end_window(self, means: dict[Tensor, Tensor]) -> bool:
         """Whether an entry has moved steadily, by half of its sd, over the latest windows."""
-        self._means.append(means[self.normal.loc].cpu())
-        if len(self._means) < TREND_WINDOWS:
+        self.means.append(means[self.normal.loc].cpu())
+        if len(self.means) < TREND_WINDOWS:
             return False
-        path = torch.stack(list(self._means), -1)
+        path = torch.stack(list(self.means), -1)
         time = torch.arange(TREND_WINDOWS, dtype=path.dtype)
         correlation = torch.corrcoef(torch.vstack([time, path]))[0, 1:]
         sd = to_cholesky(self.normal.factor.detach().cpu()).norm(dim=-1)
@@ -128,6 +128,17 @@ class Plateaus:
             parameter.detach().copy_(mean)
         return True
 
+    def state_dict(self) -> list[Any]:
+        numbers = self.reductions, self._best, self._previous_plateau, self._stalled, self._count
+        return [numbers, list(self._mean.values()), [list(drift.means) for drift in self.drifts]]
+
+    def load_state_dict(self, state: list[Any], parameters: list[Tensor]) -> None:
+        numbers, means, paths = state
+        self.reductions, self._best, self._previous_plateau, self._stalled, self._count = numbers
+        self._mean = {p: mean.to(p.device) for p, mean in zip(parameters, means, strict=False)}
+        for drift, path in zip(self.drifts, paths, strict=True):
+            drift.means.extend(path)
+
     def _restart(self, best: float) -> None:
         self._best, self._stalled = best, 0
         self._mean, self._count = {}, 0
@@ -146,6 +157,13 @@ class EarlyStopping:
             self._best, self._stalled = validation_loss, 0
             self._state = {tensor: tensor.detach().clone() for tensor in state}
         return self._stalled >= 4 * PATIENCE
+
+    def state_dict(self) -> list[Any]:
+        return [self._best, self._stalled, list(self._state.values())]
+
+    def load_state_dict(self, saved: list[Any], state: list[Tensor]) -> None:
+        self._best, self._stalled, values = saved
+        self._state = dict(zip(dict.fromkeys(state), values, strict=False))
 
     def restore(self) -> None:
         for tensor, value in self._state.items():

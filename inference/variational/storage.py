@@ -2,17 +2,18 @@
 
 import json
 import os
-import tempfile
+import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributions import constraints
 
+from inference.files import replacing
 from inference.program import ModelError
 from inference.variational.parameters import Parameters
 
@@ -20,7 +21,11 @@ FORMAT, VERSION = "pyro-models fit", 1
 
 
 def write_fit(
-    path: str | os.PathLike, parameters: Parameters, series: dict[str, Tensor], notes: dict
+    path: str | os.PathLike,
+    parameters: Parameters,
+    series: dict[str, Tensor],
+    notes: dict,
+    training: Any = None,
 ) -> None:
     """Write the file beside ``path`` and then move it there, so a failure loses nothing."""
     keys: dict[Tensor, str] = {}
@@ -40,15 +45,24 @@ def write_fit(
             "series": {name: key_of(value) for name, value in series.items()},
             "notes": notes,
         }
+        if training is not None:
+            description["training"] = _describe(training, key_of)
         tensors = {
             key: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
             for tensor, key in keys.items()
         }
-    header = {"format": FORMAT, "version": str(VERSION), "fit": json.dumps(description)}
-    path = Path(path)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        save_file(tensors, Path(folder, path.name), metadata=header)
-        os.replace(Path(folder, path.name), path)
+    text = json.dumps(description)
+    header = {"format": FORMAT, "version": str(VERSION), "fit": text}
+    with replacing(path) as draft:
+        save_file(tensors, draft, metadata={**header, "checksum": _checksum(text, tensors)})
+
+
+def _checksum(text: str, tensors: dict[str, Tensor]) -> str:
+    """Safetensors notices a cut-off file, but not changed bytes."""
+    checksum = zlib.crc32(text.encode())
+    for key in sorted(tensors):
+        checksum = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return str(checksum)
 
 
 def read_fit(path: str | os.PathLike) -> tuple[dict, dict[str, Tensor]]:
@@ -64,9 +78,33 @@ def read_fit(path: str | os.PathLike) -> tuple[dict, dict[str, Tensor]]:
                     f"version {VERSION}. Upgrade pyro-models."
                 )
             names = file.keys()
-            return json.loads(header["fit"]), {key: file.get_tensor(key).clone() for key in names}
-    except (SafetensorError, json.JSONDecodeError) as error:
+            tensors = {key: file.get_tensor(key).clone() for key in names}
+    except SafetensorError as error:
         raise ValueError(f"{path} is damaged or was not written by fit.save: {error}") from error
+    if _checksum(header.get("fit", ""), tensors) != header.get("checksum"):
+        raise ValueError(f"{path} is damaged: its checksum is wrong. Restore it, or fit again.")
+    return json.loads(header["fit"]), tensors
+
+
+@torch.no_grad()
+def overwrite_parameters(parameters: Parameters, description: dict, tensors: dict) -> str | None:
+    """Load into parameters that exist already. If one does not fit, name it and change nothing."""
+    saved = {
+        name: tensors[key]
+        for part in ("params", "modules")
+        for name, key in description[part].items()
+    }
+    live = {**parameters.unconstrained, **parameters.module_state()}
+    for name, tensor in live.items():
+        if name not in saved or saved[name].shape != tensor.shape:
+            return name
+    for name, tensor in live.items():
+        tensor.copy_(saved[name])
+    for name in description["params"]:
+        if name not in live:  # a branch made it later in the run
+            constraint = rebuild(description["constraints"][name], tensors)
+            parameters.add(name, nn.Parameter(saved[name]), constraint)
+    return None
 
 
 def restore_parameters(parameters: Parameters, description: dict, tensors: dict) -> None:
@@ -93,7 +131,7 @@ def restore_parameters(parameters: Parameters, description: dict, tensors: dict)
         if key not in owned:
             parameters.unbound_names.add(name)
         parameters.unconstrained[name] = owned[key] if key in owned else nn.Parameter(tensors[key])
-        parameters.constraints[name] = _rebuild(description["constraints"][name], tensors)
+        parameters.constraints[name] = rebuild(description["constraints"][name], tensors)
 
 
 def _describe(value: Any, key_of: Any) -> Any:
@@ -102,18 +140,37 @@ def _describe(value: Any, key_of: Any) -> Any:
         return {"constraint": _class_name(type(value)), "fields": fields}
     if isinstance(value, Tensor):
         return {"tensor": key_of(value)}
-    if isinstance(value, list | tuple):
+    if isinstance(value, np.ndarray):
+        return {
+            "array": key_of(
+                torch.from_numpy(value.astype(np.int64) if value.dtype.kind == "u" else value)
+            )
+        }
+    if isinstance(value, dict):
+        return {"dict": _describe(list(map(list, value.items())), key_of)}
+    if isinstance(value, tuple):
+        return {"tuple": _describe(list(value), key_of)}
+    if isinstance(value, list):
         return [_describe(item, key_of) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if not isinstance(value, str | int | float | None):
+        raise TypeError(f"Cannot save {value!r}: a state may hold only tensors and plain values.")
     return value
 
 
-def _rebuild(description: Any, tensors: dict[str, Tensor]) -> Any:
+def rebuild(description: Any, tensors: dict[str, Tensor]) -> Any:
     if isinstance(description, list):
-        return [_rebuild(item, tensors) for item in description]
+        return [rebuild(item, tensors) for item in description]
     if not isinstance(description, dict):
         return description
     if "tensor" in description:
         return tensors[description["tensor"]]
+    if "array" in description:
+        return tensors[description["array"]].numpy()
+    for container in (dict, tuple):
+        if container.__name__ in description:
+            return container(rebuild(description[container.__name__], tensors))
     # Only constraint classes that are already defined can be named: nothing is imported or run.
     kinds = {_class_name(kind): kind for kind in _subclasses(constraints.Constraint)}
     if (kind := kinds.get(description["constraint"])) is None:
@@ -122,7 +179,7 @@ def _rebuild(description: Any, tensors: dict[str, Tensor]) -> Any:
         return constraints.real
     constraint: Any = object.__new__(kind)
     vars(constraint).update(
-        {name: _rebuild(field, tensors) for name, field in description["fields"].items()}
+        {name: rebuild(field, tensors) for name, field in description["fields"].items()}
     )
     return constraint
 

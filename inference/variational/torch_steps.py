@@ -2,14 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from inference.program import ModelError, is_rejection
-from inference.variational.batches import Data
+from inference.variational.distributed import Team
 from inference.variational.elbo import Loss
 from inference.variational.fitted import Fit
 from inference.variational.optimizers import Optimizer
@@ -17,6 +17,7 @@ from inference.variational.pair import Pair
 from inference.variational.rows import Batch
 from inference.variational.schedule import Controls, Iterates
 from inference.variational.sites import is_deterministic, log_prob, masked
+from inference.variational.stream import BatchStream
 
 AVERAGE_EVERY = 5  # neighbouring iterates are too alike to be worth adding
 
@@ -35,19 +36,19 @@ class TorchSteps:
         pair: Pair,
         fit: Fit,
         loss: Loss,
-        data: Data,
+        stream: BatchStream,
         optimizer: Optimizer,
         iterates: Iterates | None,
+        team: Team | None,
     ) -> None:
-        self.pair, self.fit, self.loss, self.data = pair, fit, loss, data
-        self.optimizer, self.iterates = optimizer, iterates
+        self.pair, self.fit, self.loss, self._stream = pair, fit, loss, stream
+        self.optimizer, self.iterates, self._team = optimizer, iterates, team
         self.parameters: list[Tensor] = []
         self.last_finite: list[Tensor] = []
         self._store_size = -1
         self._add_new_parameters()
         if not self.parameters:
             raise ModelError("Neither the model nor the guide has a parameter to train.")
-        self._stream = self._batches()
 
     def advance(self, controls: Controls, batch: Batch | None = None) -> np.ndarray:
         """Take the first step that ``controls`` describe, on the next batch, and give its loss."""
@@ -78,10 +79,6 @@ class TorchSteps:
                     stacklevel=6,
                 )
 
-    def _batches(self) -> Iterator[Batch]:
-        while True:
-            yield from self.data.epoch()
-
     def _add_new_parameters(self) -> None:
         """A program with branches can create a parameter at any step."""
         if len(self.pair.parameters.unconstrained) == self._store_size:
@@ -99,6 +96,34 @@ class TorchSteps:
 
     def _step(self, batch: Batch, rate_factor: float) -> float:
         random_state = torch.get_rng_state()
+        value = self._differentiate(batch)
+        moved = [tensor for tensor in self.parameters if tensor.grad is not None]
+        if not moved:
+            raise ModelError("The loss depends on no parameter of the model or guide.")
+
+        def again() -> float:
+            torch.set_rng_state(random_state)
+            for tensor in moved:
+                tensor.grad = None
+            with torch.enable_grad():
+                return self._differentiate(batch)
+
+        with torch.no_grad():
+            gradients = [tensor.grad for tensor in moved if tensor.grad is not None]
+            norms = torch._foreach_norm([g._values() if g.is_sparse else g for g in gradients])
+            finite = math.isfinite(value) and math.isfinite(torch.stack(norms).sum())
+            if finite:
+                torch._foreach_copy_(self.last_finite, self.parameters)
+                self.optimizer.step(moved, rate_factor, again)
+        for tensor in moved:
+            tensor.grad = None
+        if not finite:
+            torch.set_rng_state(random_state)
+            raise self._failure(self._blame(batch))
+        return value
+
+    def _differentiate(self, batch: Batch) -> float:
+        """The loss; its gradients are left with the parameters."""
         try:
             loss = self.loss(batch)
         except (ValueError, RuntimeError) as error:
@@ -108,23 +133,33 @@ class TorchSteps:
         self._add_new_parameters()
         if loss.requires_grad:
             loss.backward()
-        moved = [tensor for tensor in self.parameters if tensor.grad is not None]
-        if not moved:
-            raise ModelError("The loss depends on no parameter of the model or guide.")
-        value = loss.item()
-        with torch.no_grad():
-            gradients = [tensor.grad for tensor in moved if tensor.grad is not None]
-            norms = torch._foreach_norm([g._values() if g.is_sparse else g for g in gradients])
-            finite = math.isfinite(value) and math.isfinite(torch.stack(norms).sum())
-            if finite:
-                torch._foreach_copy_(self.last_finite, self.parameters)
-                self.optimizer.step(moved, rate_factor)
-        for tensor in moved:
-            tensor.grad = None
-        if not finite:
-            torch.set_rng_state(random_state)
-            raise self._failure(self._blame(batch))
-        return value
+        if self._team is None:
+            return loss.item()
+        return self._team.average(loss.item(), self.parameters, self.pair.parameters.buffers())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "iterates": self.iterates.state() if self.iterates else [],
+            "last_finite": self.last_finite,
+            "baselines": self.pair.parameters.baselines,
+            "stream": self._stream.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._add_new_parameters()
+        self.optimizer.load_state_dict(state["optimizer"])
+        tensors = (self.iterates.state() if self.iterates else []) + self.last_finite
+        for tensor, saved in zip(tensors, state["iterates"] + state["last_finite"], strict=True):
+            tensor.copy_(saved)
+        baselines = self.pair.parameters.baselines
+        baselines.update(
+            {
+                name: saved.to(baselines.get(name, saved))
+                for name, saved in state["baselines"].items()
+            }
+        )
+        self._stream.load_state_dict(state["stream"])
 
     def _blame(self, batch: Batch) -> str:
         """Repeat the failed draw, and find the first site that is not finite."""

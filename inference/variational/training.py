@@ -4,11 +4,17 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
-from inference.variational.batches import Data
+from inference.program import seeded
+from inference.variational.batches import Data, Loaded
+from inference.variational.checkpoint import Checkpoint
+from inference.variational.distributed import Team, with_own_noise
 from inference.variational.elbo import Loss
 from inference.variational.fitted import Fit
 from inference.variational.joint_normal import JointNormal
@@ -24,6 +30,7 @@ from inference.variational.schedule import (
     Plateaus,
     annealed_rates,
 )
+from inference.variational.stream import BatchStream
 from inference.variational.torch_steps import TorchSteps
 
 MIN_WINDOW, MAX_WINDOW = 100, 2000
@@ -51,13 +58,19 @@ class Training:
     validate: Callable[[], float] | None
     callbacks: Sequence[Callable[[Fit], object]]
     compilable: bool
+    checkpoint: Checkpoint | None
+    team: Team | None
     kl_steps: int = 0
 
     def run(self, progress: bool) -> None:
         self._prepare()
-        history = np.empty(self._limit)
-        step, done = 0, False
-        with tqdm(total=self.steps, desc="fit", disable=not progress, delay=0.5) as bar:
+        done = (
+            self._resume(self.checkpoint) if self.checkpoint and self.checkpoint.exists else False
+        )
+        step, history = len(self.fit.losses), np.empty(self._limit)
+        history[:step] = self.fit.losses
+        hidden = not progress or bool(self.team and self.team.rank)
+        with tqdm(total=self.steps, initial=step, desc="fit", disable=hidden, delay=0.5) as bar:
             while step < self._limit and not done:
                 losses = self._advance(step)
                 history[step : step + len(losses)] = losses
@@ -66,7 +79,10 @@ class Training:
                 if len(losses) > 1 or step % 20 == 0:
                     bar.set_postfix_str(f"loss {history[:step][-20:].mean():.6g}", refresh=False)
                 bar.update(len(losses))
-                done = self._should_stop(step)
+                settled = self._has_settled(step)
+                done = self._is_asked_to_stop() or settled
+                if self.checkpoint and self.checkpoint.is_due(done or step == self._limit):
+                    self.checkpoint.save(self.fit, self._state_dict(settled))
         self._early_stopping.restore()
         if self.steps is None and not done:
             warnings.warn(
@@ -85,9 +101,13 @@ class Training:
         pair = self.pair
         self._limit = MAX_STEPS if self.steps is None else self.steps
         self._iterates = Iterates() if self.steps is None else None
+        stream = BatchStream(self.data, resumable=self.checkpoint is not None)
+        loss = with_own_noise(self.loss, self.data)
         self._torch = TorchSteps(
-            pair, self.fit, self.loss, self.data, self.optimizer, self._iterates
+            pair, self.fit, loss, stream, self.optimizer, self._iterates, self.team
         )
+        if self.team:
+            self.team.follow_first(self._tensors())
         self._native: NativeSteps | None = None
         # Whole epochs, so that windows hold the same rows and differ only by progress.
         epoch = self.data.steps_per_epoch
@@ -102,8 +122,8 @@ class Training:
     def _advance(self, step: int) -> np.ndarray:
         """Take one or more steps, but not past the next point at which something is decided."""
         # The first step is torch's: it makes the last checks, and fills the optimiser's averages.
-        if step == 1 and self.compilable and not self.callbacks:
-            self._native = compile_steps(self._torch, self._limit - step)
+        if step == 1 and self._native is None:
+            self._compile()
         if self._native and self._native.interruptions > MOST_INTERRUPTIONS:
             self._native = None
         self.fit.backend = "native" if self._native else "torch"
@@ -119,15 +139,71 @@ class Training:
         )
         return (self._native or self._torch).advance(controls)
 
-    def _should_stop(self, step: int) -> bool:
+    def _compile(self) -> None:
+        if self.compilable and not (self.callbacks or self.team):
+            self._native = compile_steps(self._torch, self.data, self._limit - 1)
+
+    def _has_settled(self, step: int) -> bool:
         done, ends_window = False, step % self._window == 0
         if ends_window and self._iterates:
             means = self._iterates.pop_means()
             done = not self._warming_up() and self._plateaus.settled(self.fit.losses, means)
         if self.validate and (ends_window or step == self._limit):
             done |= self._validation_has_stalled()
+        if ends_window:
+            latest = self.fit.validation_losses[-1:] if self.validate else self.fit.losses
+            self.optimizer.end_window(float(latest[-self._window :].mean()))
+        return done
+
+    def _is_asked_to_stop(self) -> bool:
         requests = [callback(self.fit) for callback in self.callbacks]
-        return done or any(request is True or request is np.True_ for request in requests)
+        asked = any(request is True or request is np.True_ for request in requests)
+        return self.team.any(asked) if self.team and self.callbacks else asked
+
+    def _stateful_callbacks(self) -> list[Any]:
+        return [callback for callback in self.callbacks if hasattr(callback, "state_dict")]
+
+    def _tensors(self) -> list[Tensor]:
+        return [*self._torch.parameters, *self.pair.parameters.module_state().values()]
+
+    def _probe(self) -> float:
+        """A loss with fixed noise, which tells one model from another. A loader may shuffle."""
+        if isinstance(self.data, Loaded):
+            return 0.0
+        with torch.no_grad(), seeded(0), self.pair.evaluating():
+            return self.loss(self.data.first_batch()).item()
+
+    def _state_dict(self, settled: bool) -> dict[str, Any]:
+        return {
+            "settled": settled,
+            "probe": self._probe(),
+            "steps": self._torch.state_dict(),
+            "interruptions": self._native.interruptions if self._native else 0,
+            "plateaus": self._plateaus.state_dict(),
+            "early_stopping": self._early_stopping.state_dict(),
+            "callbacks": [callback.state_dict() for callback in self._stateful_callbacks()],
+        }
+
+    def _resume(self, checkpoint: Checkpoint) -> bool:
+        """Take the first step again, which builds all that the saved state then overwrites."""
+        self._advance(0)
+        self._compile()
+        state = checkpoint.restore(self.fit)
+        if len(self.fit.losses) > self._limit:
+            raise checkpoint.refusal(f"it has taken {len(self.fit.losses)} steps already")
+        if self._native and self.fit.backend == "native":
+            self._native.interruptions = state["interruptions"]
+        elif len(self.fit.losses) > 1:
+            self._native = None
+        for callback, saved in zip(self._stateful_callbacks(), state["callbacks"], strict=False):
+            callback.load_state_dict(saved)
+        is_first = not (self.team and self.team.rank)
+        if is_first and not math.isclose(self._probe(), state["probe"], rel_tol=1e-4, abs_tol=1e-4):
+            raise checkpoint.refusal("the model, guide or objective gives another loss")
+        self._torch.load_state_dict(state["steps"])
+        self._plateaus.load_state_dict(state["plateaus"], self._torch.parameters)
+        self._early_stopping.load_state_dict(state["early_stopping"], self._tensors())
+        return state["settled"]
 
     def _warming_up(self) -> bool:
         """Whether the objective is still changing, so that losses cannot be compared."""
@@ -140,5 +216,4 @@ class Training:
         self.fit.validation_losses = np.append(self.fit.validation_losses, loss)
         if self.steps is not None or self._warming_up():
             return False
-        state = [*self._torch.parameters, *self.pair.parameters.module_state().values()]
-        return self._early_stopping.should_stop(loss, state)
+        return self._early_stopping.should_stop(loss, self._tensors())

@@ -28,6 +28,14 @@ class KLAnnealing:
             self.taken += 1
             self._set_weights()
 
+    def state_dict(self) -> dict[str, int]:
+        """What a checkpoint keeps."""
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.taken = state["taken"]
+        self._set_weights()
+
     def _set_weights(self) -> None:
         for layer in self.layers:
             layer.kl_weight = min(self.taken / self.steps, 1.0)

@@ -1,4 +1,4 @@
-"""Compiled fits: right against closed forms, the same as torch's, and declined when they must be."""
+"""Compiled fits: right against closed forms, like torch's, and declined when they must be."""
 
 import numpy as np
 import pyro
@@ -95,7 +95,7 @@ def test_the_recorded_form_of_adam_equals_the_fused_one():
         for step in range(90):
             noise = {p: torch.randn(p.shape, generator=generator) for p in (loc, factor, other)}
             adam.update({p: p - 5 + e for p, e in noise.items()}, scalar(min(1.0, 1.5 - step / 90)))
-        return [loc, factor, other, *adam.state()]
+        return [loc, factor, other, *adam.state_dict()]
 
     recorded = run(lambda x: torch.tensor(x, dtype=torch.float64))
     torch.testing.assert_close(recorded, run(float), rtol=1e-4, atol=1e-6)

@@ -1,0 +1,69 @@
+"""Saving a run as it goes. A checkpoint is a saved fit that also holds the state of training."""
+
+import math
+import os
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from inference.files import check_writable
+from inference.program import ModelError
+from inference.variational.fitted import Fit, write_with_state
+from inference.variational.storage import overwrite_parameters, read_fit, rebuild
+
+SECONDS_BETWEEN_SAVES = 5.0
+MOST_TIME_SAVING = 0.05  # as a share of the run
+
+
+class Checkpoint:
+    """The file at ``path``, for the run that ``settings`` describe. Only a ``writer`` saves."""
+
+    def __init__(self, path: str | os.PathLike, settings: dict[str, Any], writer: bool) -> None:
+        check_writable(path)
+        self.path, self._settings = Path(path), settings
+        self._next_save = -math.inf if writer else math.inf
+        self._saved = read_fit(path) if self.path.exists() else None
+        if self._saved is None:
+            return
+        if "training" not in self._saved[0]:
+            raise ValueError(f"{path} is a saved fit, not a checkpoint. Choose another path.")
+        for name, value in rebuild(self._saved[0]["training"], self._saved[1])["settings"].items():
+            if settings.get(name) != value:
+                raise self.refusal(f"its {name} differs")
+
+    def refusal(self, reason: str) -> ModelError:
+        return ModelError(
+            f"The checkpoint {self.path} belongs to another run: {reason}. Repeat the call that "
+            "wrote it, or choose another path to start afresh."
+        )
+
+    @property
+    def exists(self) -> bool:
+        return self._saved is not None
+
+    def restore(self, fit: Fit) -> dict[str, Any]:
+        """Put the saved parameters and losses into ``fit``, and give the state of training."""
+        assert self._saved is not None
+        (description, tensors), self._saved = self._saved, None
+        if misfit := overwrite_parameters(fit._pair.parameters, description, tensors):
+            raise self.refusal(f"it has no {misfit!r} of that shape")
+        for name, key in description["series"].items():
+            setattr(fit, name, tensors[key].numpy())
+        fit.backend = description["notes"]["backend"]
+        return rebuild(description["training"], tensors)
+
+    def is_due(self, last: bool) -> bool:
+        return time.monotonic() >= self._next_save or (last and self._next_save < math.inf)
+
+    def save(self, fit: Fit, state: dict[str, Any]) -> None:
+        start = time.monotonic()
+        try:
+            write_with_state(fit, self.path, {**state, "settings": self._settings})
+        except (OSError, SafetensorError) as error:
+            # Raising would lose the run as well; the last checkpoint is still whole.
+            warnings.warn(f"{self.path} was not updated: {error}", RuntimeWarning, stacklevel=2)
+        end = time.monotonic()
+        self._next_save = end + max(SECONDS_BETWEEN_SAVES, (end - start) / MOST_TIME_SAVING)
