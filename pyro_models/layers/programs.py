@@ -1,6 +1,7 @@
 """Run a network of Bayesian layers as a Pyro model, as its guide, or as a plain module."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from inference.program import ModelError, estimating_elbo
 from pyro_models.layers.base import BayesianLayer, Draw
+from pyro_models.layers.row_noise import RowCheck
 from pyro_models.modules import register_parameter
 from pyro_models.rv.particles import particle_plate
 
@@ -55,6 +57,8 @@ def sample_prior(net: nn.Module, name: str = "net") -> SampledNetwork:
             layers.sample_posterior(net)
     """
     found, draws = list(bayesian_layers(net, name)), {}
+    caller = sys._getframe(1)
+    place = caller.f_code, caller.f_lasti
     with _outside_plates(name):
         _register(net, name, found, variational=False)
         for path, layer in found:
@@ -63,7 +67,7 @@ def sample_prior(net: nn.Module, name: str = "net") -> SampledNetwork:
                 value = values[site] = pyro.sample(f"{path}.{site}", prior)  # type: ignore[arg-type]
                 if value.shape != prior.event_shape:
                     values[site] = _without_padding(f"{path}.{site}", value, prior.event_shape)
-            draws[layer] = Draw(values, _own_posteriors(layer, values))
+            draws[layer] = _model_draw(layer, values, place)
     return SampledNetwork(net, draws)
 
 
@@ -130,6 +134,13 @@ def _register(
         trainable = parameter.requires_grad and not nn.parameter.is_lazy(parameter)
         if trainable and (parameter in of_guide) == variational:
             register_parameter(parameter, name, path)
+
+
+def _model_draw(layer: BayesianLayer, values: dict[str, Tensor], place: Hashable) -> Draw:
+    if (posteriors := _own_posteriors(layer, values)) is None:
+        return Draw(values)
+    check = RowCheck(layer, place)
+    return Draw(values, posteriors, check=check) if check.allowed else Draw(values)
 
 
 def _own_posteriors(layer: BayesianLayer, values: dict[str, Tensor]) -> Any:

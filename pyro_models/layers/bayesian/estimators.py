@@ -45,7 +45,9 @@ class Flipout(Reparameterization):
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         draw, mean = self.draw(), self.weight
         spatial = mean.dim() - 2
-        if input.dim() < spatial + 2 or not self._by_row(draw, input):
+        # A plain call cannot tell (rows, time, features) from (time, rows, features).
+        ambiguous = input.dim() > spatial + 2 and draw.check is None
+        if input.dim() < spatial + 2 or ambiguous or not self._by_row(draw, input):
             return self._exact(draw, input, *args, **kwargs)
         assert draw.posteriors is not None
         output, rows = self._map(input, mean, self.bias, *args, **kwargs), input.shape[0]
@@ -58,7 +60,7 @@ class Flipout(Reparameterization):
             before, after = before.unflatten(1, axes), after.unflatten(1, axes)
         weight, bias = (_deviation(draw.posteriors.get(name)) for name in ("weight", "bias"))
         change = self._map(input * before, weight, bias, *args, **kwargs)
-        return torch.addcmul(output, change, after)
+        return draw.by_row(torch.addcmul(output, change, after), noise=rows)
 
 
 class LocalReparameterization(Reparameterization):
@@ -83,7 +85,7 @@ class LocalReparameterization(Reparameterization):
         # The square root has no derivative at the zero that an all-zero row gives.
         scale = variance.clamp(min=torch.finfo(variance.dtype).tiny).sqrt()
         mean = self._map(input, self.weight, self.bias)
-        return torch.addcmul(mean, scale, torch.randn_like(mean))
+        return draw.by_row(torch.addcmul(mean, scale, torch.randn_like(mean)))
 
 
 def _deviation(posterior: Any) -> Tensor | None:

@@ -112,12 +112,15 @@ class SparseGaussianProcess(KernelLayer):
         if not self.placed:
             self._place_if_training(x)
         draw = self.draw()
-        values = draw.values[SITE] if draw.posteriors is None else draw.posteriors[SITE]
+        # A plain call cannot tell whether positions along further axes belong together.
+        posteriors = draw.posteriors if len(shape) <= 2 or draw.check is not None else None
+        values = draw.values[SITE] if posteriors is None else posteriors[SITE]
         with self._hyperparameters_at(draw.values):
             output, variance = self._moments(x, values)
         if variance is not None:
             output = output + algebra.standard_deviation(variance) * torch.randn_like(output)
-        return output.mT.reshape(shape)
+        output = output.mT if posteriors is None else draw.by_row(output.mT.clone())
+        return output.reshape(shape)
 
     def predict(self, x: Any) -> dist.Normal:
         """The distribution of each output under the layer's guide, (..., units)."""
