@@ -121,7 +121,7 @@ class BayesianLayer(nn.Module):
                 "in place of net(x), for one draw that serves every use of the layer."
             )
         vars(self)["_version_at_last_call"] = parameter._version
-        output.grad_fn.metadata[id(self)] = True  # type: ignore[union-attr]
+        output.grad_fn.metadata[id(self)] = True  # type: ignore[union-attr, index]
 
     def _check_plain_call(self) -> None:
         # A fit's scope only holds parameters; any other handler means that a program is running.
