@@ -146,7 +146,7 @@ def test_mixture_is_summed_out_and_its_labels_are_drawn():
             z = pyro.sample("z", dist.Bernoulli(0.5))
             pyro.sample("y", dist.Normal(gap * z, 0.5), obs=y)
 
-    posterior = fit(mixture, None, y, steps=150, batch_size=20).sample(draws=20).posterior
+    posterior = fit(mixture, None, y, batch_size=20).sample(draws=20).posterior
     assert float(posterior["gap"].mean()) == pytest.approx(y[1::2].mean().item(), abs=0.2)
     assert (posterior["z"].values == labels.numpy()).all()
 

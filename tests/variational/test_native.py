@@ -52,9 +52,11 @@ def test_closed_form(guide, sd, batch_size):
     result = fit(regression, guide(), X, Y, batch_size=batch_size)
     assert result.backend == "native"
     draws = result.sample(X, Y, draws=4000, seed=0).posterior["w"].values[0]
-    # Over seeds, a fit's mean varies by 0.06 sd. That of 4,000 draws' sd is 1.1%, plus the fit's.
+    # Over seeds, a fit's mean varies by 0.06 sd. Its sd varies by 3%, or 7% for the low-rank guide.
     np.testing.assert_allclose(draws.mean(0), MEAN, atol=0.25 * SD.max())
-    np.testing.assert_allclose(draws.std(0), sd, rtol=0.09)
+    np.testing.assert_allclose(
+        draws.std(0), sd, rtol=0.21 if "LowRank" in str(type(result.guide)) else 0.09
+    )
 
 
 def test_local_latents_in_batches():
