@@ -56,9 +56,9 @@ def run_on_executor(
     """One task a chain. Ctrl-C cancels the waiting tasks and keeps the finished ones."""
     program = potential.inspection.program
     log_density = log_densities(potential, points[:1])[0]
-    recipe = _Recipe(
-        program.model, program.args, program.kwargs, potential.params, points, log_density
-    )
+    # Modules travel with the model; other parameters live in this process's store.
+    params = {name: potential.params[name] for name in potential.inspection.free_params}
+    recipe = _Recipe(program.model, program.args, program.kwargs, params, points, log_density)
     runs = [Run.empty(job.state) for job in jobs]
     reason, compile_time, iterations, interrupted = None, 0.0, 0, False
     started = time.perf_counter()

@@ -45,7 +45,7 @@ class Potential:
         self.inspection = inspect_model(model, args, kwargs, dtype=torch.float64)
         self.sites = self.inspection.sites
         self.observed_data = self.inspection.observed_data
-        self.params = {n: self.inspection.program.params[n] for n in self.inspection.free_params}
+        self.params = {name: p.clone() for name, p in self.inspection.program.params.items()}
         latents = [self.sites[name] for name in self.inspection.names("latent")]
         check_sites(self.inspection)
         self.device = latents[0].value.device if latents else torch.device("cpu")

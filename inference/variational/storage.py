@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +72,9 @@ def read_fit(path: str | os.PathLike) -> tuple[dict, dict[str, Tensor]]:
 
 def restore_parameters(parameters: Parameters, description: dict, tensors: dict) -> None:
     """Fill the modules that exist now; the rest are filled when the programs first run."""
-    live = parameters.module_state()
     saved = {name: tensors[key] for name, key in description["modules"].items()}
+    _resize_buffers(parameters, saved)
+    live = parameters.module_state()
     for name, tensor in live.items():
         # Modules that a function merely names may be renamed; their registered parameters
         # still arrive through the store.
@@ -94,6 +96,19 @@ def restore_parameters(parameters: Parameters, description: dict, tensors: dict)
             parameters.unbound_names.add(name)
         parameters.unconstrained[name] = owned[key] if key in owned else nn.Parameter(tensors[key])
         parameters.constraints[name] = _rebuild(description["constraints"][name], tensors)
+
+
+def _resize_buffers(parameters: Parameters, saved: dict[str, Tensor]) -> None:
+    """Offer buffers of another size to their modules, some of which hold data of any length."""
+    for label, module in parameters.modules.items():
+        resized = {
+            path: saved[f"{label}:{path}"]
+            for path, buffer in module.named_buffers()
+            if saved.get(f"{label}:{path}", buffer).shape != buffer.shape
+        }
+        if resized:
+            with suppress(RuntimeError):  # the caller names what still does not fit
+                module.load_state_dict(resized, strict=False)
 
 
 def _describe(value: Any, key_of: Any) -> Any:

@@ -3,12 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import pyro
 import torch
-from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor, nn
 
-from inference.program.run import Run
 from pyro_models.modules import param
 
 # Refuse data whose rounding to the network's dtype may pass this share of its spread.
@@ -45,11 +42,7 @@ class Scaling(nn.Module):
 
     def declare(self, attribute: str) -> Tensor:
         """Show Pyro one of the tensors, and return the value and dtype that the run gives it."""
-        name, tensor = f"{self.name}.{attribute}", getattr(self, attribute)
-        # An MCMC result carries only parameters that no module owns. A Run has a private store.
-        if any(isinstance(handler, Run) for handler in _PYRO_STACK):
-            return pyro.param(name, lambda: tensor.detach().clone())
-        return param(name, tensor)
+        return param(f"{self.name}.{attribute}", getattr(self, attribute))
 
     def as_params(self) -> dict[str, Tensor]:
         """What a result made now would carry."""

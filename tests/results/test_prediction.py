@@ -7,6 +7,7 @@ import torch
 from pyro import poutine
 from scipy import stats
 
+import inference
 from inference.program import ModelError, Potential
 from inference.results import (
     check_memory,
@@ -253,3 +254,19 @@ def test_hidden_markov_distribution_is_redrawn_at_the_length_of_its_data():
     y = prior_predictive(walk, np.zeros((4, 1)), draws=200, seed=0).prior_predictive["y"]
     assert y.shape == (1, 200, 4, 1)
     assert_standard_normal(y[0, :, -1] / np.sqrt(1 + 4 + 1))
+
+
+def test_an_mcmc_result_carries_the_weights_it_was_drawn_with():
+    layer = torch.nn.Linear(1, 1)
+
+    def model(x, y=None):
+        noise = pyro.sample("noise", dist.HalfNormal(1.0))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(pyro.module("layer", layer)(x)[:, 0], noise), obs=y)
+
+    data = torch.linspace(-1, 1, 9)[:, None], torch.linspace(0, 1, 9)
+    post = inference.sample(model, *data, seed=0, progress=False)
+    with torch.no_grad():
+        layer.bias += 50
+    scores = inference.log_likelihood(model, post, *data).log_likelihood["y"]
+    np.testing.assert_allclose(scores, post.log_likelihood["y"], rtol=1e-5, atol=1e-5)
