@@ -4,6 +4,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -109,8 +110,9 @@ def overwrite_parameters(parameters: Parameters, description: dict, tensors: dic
 
 def restore_parameters(parameters: Parameters, description: dict, tensors: dict) -> None:
     """Fill the modules that exist now; the rest are filled when the programs first run."""
-    live = parameters.module_state()
     saved = {name: tensors[key] for name, key in description["modules"].items()}
+    _resize_buffers(parameters, saved)
+    live = parameters.module_state()
     for name, tensor in live.items():
         # Modules that a function merely names may be renamed; their registered parameters
         # still arrive through the store.
@@ -132,6 +134,19 @@ def restore_parameters(parameters: Parameters, description: dict, tensors: dict)
             parameters.unbound_names.add(name)
         parameters.unconstrained[name] = owned[key] if key in owned else nn.Parameter(tensors[key])
         parameters.constraints[name] = rebuild(description["constraints"][name], tensors)
+
+
+def _resize_buffers(parameters: Parameters, saved: dict[str, Tensor]) -> None:
+    """Offer buffers of another size to their modules, some of which hold data of any length."""
+    for label, module in parameters.modules.items():
+        resized = {
+            path: saved[f"{label}:{path}"]
+            for path, buffer in module.named_buffers()
+            if saved.get(f"{label}:{path}", buffer).shape != buffer.shape
+        }
+        if resized:
+            with suppress(RuntimeError):  # the caller names what still does not fit
+                module.load_state_dict(resized, strict=False)
 
 
 def _describe(value: Any, key_of: Any) -> Any:
