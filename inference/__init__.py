@@ -8,10 +8,11 @@ if TYPE_CHECKING:
     from inference.mcmc import NUTS, ConvergenceWarning, FallbackWarning, sample
     from inference.program import ModelError, make_log_joint_fn
     from inference.results import log_likelihood, predict, prior_predictive
-    from inference.variational import ELBO, combine_guides, fit, load
+    from inference.variational import ELBO, IWAE, combine_guides, fit, load
 
 __all__ = [
     "ELBO",
+    "IWAE",
     "NUTS",
     "ConvergenceWarning",
     "FallbackWarning",
@@ -31,7 +32,7 @@ _SUBPACKAGES = {
     "mcmc": ("NUTS", "ConvergenceWarning", "FallbackWarning", "sample"),
     "program": ("ModelError", "make_log_joint_fn"),
     "results": ("log_likelihood", "predict", "prior_predictive"),
-    "variational": ("ELBO", "combine_guides", "fit", "load"),
+    "variational": ("ELBO", "IWAE", "combine_guides", "fit", "load"),
 }
 
 

@@ -1,6 +1,6 @@
 """Posterior draws from a trained guide."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +23,7 @@ def draw_posterior(
 
     with pair.evaluating(), torch.no_grad():
         with seeded(0):  # a guide that has just been loaded draws more numbers here
-            _prepare_trained(pair, batch)
+            prepare_trained(pair, batch)
         names = pair.inspection.names("latent", "deterministic")
         if keep is not None:
             check_names(keep, names, "keep")
@@ -54,7 +54,7 @@ def draw_posterior(
     )
 
 
-def _prepare_trained(pair: Pair, batch: Batch) -> None:
+def prepare_trained(pair: Pair, batch: Batch) -> None:
     store = pair.parameters.unconstrained
     trained = set(store)
     try:
@@ -68,6 +68,14 @@ def _prepare_trained(pair: Pair, batch: Batch) -> None:
             f"The fit has no value for the parameters {untrained[:5]}. Use the model and guide "
             "that were fitted."
         )
+
+
+def draws_with_torch_alone(draw: Callable[[], dict[str, Tensor]]) -> bool:
+    """Noise from elsewhere, such as NumPy's, would be shared by a whole chunk of draws."""
+    with torch.random.fork_rng(devices=()):
+        first = draw()
+    second = draw()
+    return all(torch.equal(first[name], second[name]) for name in first)
 
 
 class _Drawer:
@@ -105,17 +113,10 @@ class _Drawer:
             bytes_per_draw=working,
             sites=len(guide_sites),
             random=True,
-            vectorise=self.frame is None and self._draws_with_torch_alone(),
+            vectorise=self.frame is None and draws_with_torch_alone(self.draw),
         )
         self.draw()  # a flow caches its last draw, which must not be one of vmap's tensors
         return arrays
-
-    def _draws_with_torch_alone(self) -> bool:
-        """Noise from elsewhere, such as NumPy's, would be shared by a whole chunk of draws."""
-        with torch.random.fork_rng(devices=()):
-            first = self.draw()
-        second = self.draw()
-        return all(torch.equal(first[name], second[name]) for name in first)
 
     def draw(self) -> dict[str, Tensor]:
         if self.frame is None:

@@ -1,6 +1,7 @@
 """The negative evidence lower bound, as a module."""
 
 from collections.abc import Callable, Iterator, Mapping
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from inference.program import PYRO_LOCK, ModelError, elbo_scope, seeded
 from inference.program.arguments import map_arguments
+from inference.variational.annealing import kl_weight
 from inference.variational.enumeration import Enumeration, needs_enumeration
 from inference.variational.estimator import Estimator
 from inference.variational.pair import Pair
@@ -18,8 +20,12 @@ from inference.variational.unread import unread_draws
 Loss = Callable[[Batch], Tensor]
 
 
-def elbo_loss(pair: Pair, batch: Batch, particles: int) -> Loss:
-    """The negative ELBO of a prepared pair, as a function of a batch."""
+def elbo_loss(pair: Pair, batch: Batch, particles: int, annealed: bool = False) -> Loss:
+    """The negative ELBO of a prepared pair, as a function of a batch.
+
+    If ``annealed``, the batch's ``kl_weight`` multiplies the KL term in the gradient.
+    """
+    one_draw: Callable[[Batch, Any], Tensor]
     if needs_enumeration(pair):
         one_draw = Enumeration(pair, batch).loss
     else:
@@ -29,15 +35,18 @@ def elbo_loss(pair: Pair, batch: Batch, particles: int) -> Loss:
                 unread = unread_draws(pair.given_guide, batch.args, batch.kwargs)
         estimator = Estimator(tuple(pair.first_run[1].sites), unread, pair.parameters.baselines)
 
-        def one_draw(batch: Batch) -> Tensor:
+        def one_draw(batch: Batch, weight: Any) -> Tensor:
             model_run, guide_run = pair.run(batch)
-            return estimator.loss(model_run.sites, guide_run.sites)
+            return estimator.loss(model_run.sites, guide_run.sites, weight)
 
     def loss(batch: Batch) -> Tensor:
+        weight: Any = batch.kl_weight
+        if not annealed or (not isinstance(weight, Tensor) and weight == 1):
+            weight = None
         with elbo_scope():
             if particles == 1:
-                return one_draw(batch)
-            return torch.stack([one_draw(batch) for _ in range(particles)]).mean()
+                return one_draw(batch, weight)
+            return torch.stack([one_draw(batch, weight) for _ in range(particles)]).mean()
 
     return loss
 
@@ -65,17 +74,27 @@ class ELBO(nn.Module):
     Args:
         guide: Any Pyro guide, or None for an automatic one.
         particles: Draws from the guide to average.
+        kl_steps: Steps over which the weight of the KL term rises from 0 to 1. It changes the
+            gradient only; the value is always the negative ELBO. In a loop of your own, a step
+            is a call in training mode with gradients on.
     """
 
-    def __init__(self, model: Callable, guide: Callable | None, particles: int = 1) -> None:
+    steps_taken: Tensor
+
+    def __init__(
+        self, model: Callable, guide: Callable | None, particles: int = 1, kl_steps: int = 0
+    ) -> None:
         super().__init__()
-        if not isinstance(particles, int) or particles < 1:
+        if not isinstance(particles, Integral) or particles < 1:
             raise ValueError(f"particles must be a positive integer; got {particles!r}.")
-        self.particles = particles
+        if not isinstance(kl_steps, Integral) or kl_steps < 0:
+            raise ValueError(f"kl_steps must be a whole number of steps; got {kl_steps!r}.")
+        self.particles, self.kl_steps = int(particles), int(kl_steps)
+        self.register_buffer("steps_taken", torch.tensor(0), persistent=kl_steps > 0)
         self.pair = Pair(model, guide, "data")
         self.programs = nn.ModuleList(dict.fromkeys(self.pair.parameters.owners))
         self.free = nn.ParameterList()
-        self._loss: Loss | None = None
+        self._losses: dict[tuple, Loss] = {}  # by the layout of the arguments
         self._listed_early: set[Tensor] | None = None
 
     def forward(
@@ -83,30 +102,42 @@ class ELBO(nn.Module):
     ) -> Tensor:
         pair = self.pair
         with PYRO_LOCK:
-            if pair.adopt_dtype() or self._loss is None:
+            if pair.adopt_dtype() or not self._losses:
                 self._prepare(args, kwargs, seed)
-            assert self._loss is not None
             batch = pair.arguments(args, kwargs)
             self._binding.check(batch)
-            if (layout := _layout(batch)) not in self._checked_layouts:
+            if (layout := _layout(batch)) not in self._losses:
                 with seeded(0), pair.evaluating():
                     pair.inspect(batch)
-                self._checked_layouts.add(layout)
+                    with pair.scope():
+                        self._losses[layout] = self.loss_for(pair, batch)
+            if self.kl_steps and self.training and torch.is_grad_enabled():
+                batch = batch._replace(kl_weight=self.kl_weight)
+                self.steps_taken += 1
             # Each call may bring new data, so validation stays as the caller has it.
             default_dtype, known = torch.get_default_dtype(), len(pair.parameters.unconstrained)
             torch.set_default_dtype(pair.dtype)
             try:
                 with seeded(seed), pair.parameters.scope():
-                    loss = self._loss(batch)
+                    loss = self._losses[layout](batch)
             finally:
                 torch.set_default_dtype(default_dtype)
         if len(pair.parameters.unconstrained) > known:
             self._register_new_parameters()
         return loss
 
+    def loss_for(self, pair: Pair, batch: Batch) -> Loss:
+        """This objective for a pair that has been prepared on ``batch``."""
+        return elbo_loss(pair, batch, self.particles, self.kl_steps > 0)
+
+    @property
+    def kl_weight(self) -> float:
+        """The weight of the KL term at the next step."""
+        return float(kl_weight(int(self.steps_taken) + 1, self.kl_steps))
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy prepares itself afresh, or it would go on running the original's programs."""
-        return {**super().__getstate__(), "_loss": None, "_listed_early": None}
+        return {**super().__getstate__(), "_losses": {}, "_listed_early": None}
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -119,7 +150,7 @@ class ELBO(nn.Module):
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         listed = list(super().parameters(recurse))
-        if self._loss is None:
+        if not self._losses:
             self._listed_early = set(listed)
         return iter(listed)
 
@@ -135,8 +166,7 @@ class ELBO(nn.Module):
             batch = pair.arguments(args, kwargs)
             pair.prepare(batch)
             with pair.scope():
-                self._loss = elbo_loss(pair, batch, self.particles)
-        self._checked_layouts = {_layout(batch)}
+                self._losses = {_layout(batch): self.loss_for(pair, batch)}
         self._binding = RowBinding.to(batch) if is_row_bound(pair, batch) else RowBinding()
         self.programs.extend(set(pair.parameters.owners) - set(self.programs))
         self._register_new_parameters()

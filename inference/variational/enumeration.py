@@ -7,12 +7,20 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.infer import TraceEnum_ELBO, infer_discrete
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from inference.program import ModelError, seeded
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch
-from inference.variational.sites import SetValues, is_deterministic, latents, log_prob, record
+from inference.variational.sites import (
+    SetValues,
+    Sites,
+    is_deterministic,
+    latents,
+    log_prob,
+    record,
+)
 
 
 def needs_enumeration(pair: Pair) -> bool:
@@ -20,6 +28,18 @@ def needs_enumeration(pair: Pair) -> bool:
     return bool(pair.summed_out) or any(
         site["infer"].get("enumerate") and not pair.guide_runs_model for site in guide_sites
     )
+
+
+class _WithoutDivergence(Messenger):
+    """Leave out the guide's sites, and the priors of those that it draws."""
+
+    def __init__(self, guide_sites: Sites) -> None:
+        self.guide_sites = guide_sites
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["name"] in self.guide_sites:
+            # With a plain False, a model without observations would leave nothing to differentiate.
+            msg["mask"] = torch.tensor(False)
 
 
 class Enumeration:
@@ -37,12 +57,20 @@ class Enumeration:
             with pyro.validation_enabled():
                 self.objective.loss(self.model, pair.guide, *batch.args, **batch.kwargs)
 
-    def loss(self, batch: Batch) -> Tensor:
+    def loss(self, batch: Batch, kl_weight: Any = None) -> Tensor:
+        """The negative ELBO. A ``kl_weight`` changes its gradient, and never its value."""
         arguments = self.model, self.pair.guide, *batch.args
         with self.pair.on(batch):
-            if torch.is_grad_enabled():
-                return self.objective.differentiable_loss(*arguments, **batch.kwargs)
-            return torch.tensor(self.objective.loss(*arguments, **batch.kwargs))
+            if not torch.is_grad_enabled():
+                return torch.tensor(self.objective.loss(*arguments, **batch.kwargs))
+            loss = self.objective.differentiable_loss(*arguments, **batch.kwargs)
+            if kl_weight is None:
+                return loss
+            # Sites within one sum cannot be scaled apart, so the likelihood gets a run of its own.
+            with _WithoutDivergence(self.pair.first_run[1].sites):
+                misfit = self.objective.differentiable_loss(*arguments, **batch.kwargs)
+        annealed = kl_weight * loss + (1 - kl_weight) * misfit
+        return loss.detach() + (annealed - annealed.detach())
 
     def posterior_model(self, values: dict[str, Tensor]) -> Callable:
         """The model given the guide's ``values``, with the other latents drawn conditionally."""

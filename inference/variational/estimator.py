@@ -1,6 +1,6 @@
 """An unbiased estimate of the ELBO and of its gradient from one draw of the guide."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from pyro.distributions import MaskedDistribution
@@ -55,10 +55,20 @@ class Estimator:
         self._without_formula: set[str] = set()
         self._baselines = baselines
 
-    def loss(self, model_sites: Sites, guide_sites: Sites) -> Tensor:
+    def loss(self, model_sites: Sites, guide_sites: Sites, kl_weight: Any = None) -> Tensor:
+        """The negative ELBO. A ``kl_weight`` changes its gradient, and never its value."""
         terms, scores = self.terms(model_sites, guide_sites)
-        elbo = sum((term.total() for term in terms[1:]), terms[0].total())
+        elbo = _total(terms)
         if torch.is_grad_enabled():
+            if kl_weight is not None:
+                terms = [
+                    term
+                    if term.site["is_observed"] and term.sign > 0
+                    else term._replace(values=term.values * kl_weight)
+                    for term in terms
+                ]
+                annealed = _total(terms)
+                elbo = elbo.detach() + (annealed - annealed.detach())
             for score in scores:
                 surrogate = (score.values * self._advantage(score, terms)).sum()
                 elbo = elbo + (surrogate - surrogate.detach())
@@ -142,6 +152,10 @@ class Estimator:
         if level.isfinite().all():
             self._baselines[name] = level
         return reward
+
+
+def _total(terms: list[Term]) -> Tensor:
+    return sum((term.total() for term in terms[1:]), terms[0].total())
 
 
 def _same(first: object, second: object) -> bool:

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from inference.program import PYRO_LOCK
+from inference.variational.diagnosis import Diagnosis, Weights, diagnose
 from inference.variational.drawing import draw_posterior
 from inference.variational.pair import Pair
 from inference.variational.row_binding import RowBinding
 from inference.variational.rows import Batch
 from inference.variational.storage import read_fit, restore_parameters, write_fit
+from inference.variational.weighing import draw_weights
 
 
 class Fit:
@@ -77,6 +79,35 @@ class Fit:
             batch = self._pair.arguments(args, kwargs)
             self._binding.check(batch)
             return draw_posterior(copy.copy(self._pair), batch, draws, keep, seed)
+
+    def diagnose(
+        self,
+        *args: Any,
+        draws: int = 2000,
+        kwargs: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+    ) -> Diagnosis:
+        """Whether the loss has settled, the guide's Pareto k-hat, and what to try next.
+
+        The arguments are as for :meth:`sample`. ``draws`` from the guide estimate k-hat.
+        """
+        if not isinstance(draws, int | np.integer) or draws < 100:
+            raise ValueError(f"k-hat needs at least 100 draws; got {draws!r}.")
+        has_network = bool(self._pair.parameters.layer_weights())
+        if not args and kwargs is None:
+            try:
+                args, kwargs = self._own_arguments()
+            except TypeError:
+                weights = Weights(
+                    missing="a fit that was loaded, or used a loader or batch_fn, holds no data",
+                    remedy="Pass the model's arguments to diagnose.",
+                )
+                return diagnose(self.losses, has_network, weights)
+        with PYRO_LOCK:
+            batch = self._pair.arguments(args, kwargs)
+            self._binding.check(batch)
+            weights = draw_weights(copy.copy(self._pair), batch, draws, seed)
+        return diagnose(self.losses, has_network, weights)
 
     def _own_arguments(self) -> tuple[tuple, dict]:
         if self._data is not None:

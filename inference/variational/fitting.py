@@ -27,7 +27,7 @@ from inference.variational.distributed import join_team
 from inference.variational.elbo import ELBO, Loss, elbo_loss
 from inference.variational.fitted import Fit
 from inference.variational.joint_normal import JointNormal
-from inference.variational.objectives import pyro_loss
+from inference.variational.objectives import named_objective, pyro_loss
 from inference.variational.optimizers import wrap_optimizer
 from inference.variational.pair import Pair
 from inference.variational.row_binding import RowBinding, is_row_bound, row_tables
@@ -71,7 +71,7 @@ def fit(
         batch_fn: ``batch_fn(*args)`` returns the arguments to use; called at every step.
         optimizer: A torch optimiser, a function from parameters to one, or a Pyro optimiser.
         scheduler: A torch scheduler, or a function from an optimiser to one.
-        objective: An :class:`ELBO`, or one of Pyro's, such as ``Trace_ELBO(num_particles=8)``.
+        objective: An :class:`ELBO` or ``IWAE``, the name of either, or one of Pyro's objectives.
         validation: Held-out arguments, scored regularly. A run that stops by itself also stops
             when their loss does, and keeps the parameters that scored best.
         callbacks: Called with the fit after each step. Returning True ends the run.
@@ -82,6 +82,9 @@ def fit(
             stops being finite, the error's ``fit`` holds the last finite parameters.
     """
     _check_options(steps, epochs, batch_size, lr)
+    objective = named_objective(objective, model)
+    if guide is None and isinstance(objective, ELBO) and objective.pair.automatic_plan is None:
+        guide = objective.pair.given_guide
     if loader is not None and (args or batch_size or batched is not None):
         raise ValueError(
             "A loader supplies the arguments, so leave out args, batch_size and batched. Pass "
@@ -140,6 +143,7 @@ def fit(
             else None,
             team=team,
             compilable=batch_fn is None and (objective is None or isinstance(objective, ELBO)),
+            kl_steps=objective.kl_steps if isinstance(objective, ELBO) else 0,
         )
         try:
             with pair.scope(), seeded(training_seed):
@@ -201,7 +205,7 @@ def _make_loss(objective: Any, pair: Pair, batch: Batch) -> Loss:
     if isinstance(objective, ELBO):
         if objective.pair.given_model != pair.given_model:
             raise ValueError("The objective was built for another model than the one to fit.")
-        return elbo_loss(pair, batch, objective.particles)
+        return objective.loss_for(pair, batch)
     return pyro_loss(objective, pair, batch)
 
 

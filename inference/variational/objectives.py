@@ -1,27 +1,41 @@
-"""Pyro's own objectives as functions of a batch."""
+"""What ``objective=`` may be: one of ours, its name, or one of Pyro's."""
 
 from collections.abc import Callable
 from typing import Any
 
+import pyro.infer
 import torch
-from pyro.infer import ELBO, TraceEnum_ELBO
 from torch import Tensor
 
 from inference.program import ModelError
+from inference.variational.elbo import ELBO
 from inference.variational.enumeration import Enumeration
+from inference.variational.iwae import IWAE
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch
+
+NAMED = {"elbo": ELBO, "iwae": IWAE}
+
+
+def named_objective(objective: Any, model: Callable) -> Any:
+    """Build one of our objectives from its name or class; pass any other through."""
+    if isinstance(objective, str):
+        if objective.lower() not in NAMED:
+            raise ValueError(f"The objectives with a name are {list(NAMED)}; got {objective!r}.")
+        objective = NAMED[objective.lower()]
+    is_class = isinstance(objective, type) and issubclass(objective, ELBO)
+    return objective(model, None) if is_class else objective
 
 
 def pyro_loss(objective: Any, pair: Pair, batch: Batch) -> Callable[[Batch], Tensor]:
     """Use ``loss_and_grads``, the one method that all of them have; it leaves the gradients."""
     name = type(objective).__name__
-    if not issubclass(type(objective), ELBO):
+    if not issubclass(type(objective), pyro.infer.ELBO):
         raise TypeError(
-            "objective must be an inference.ELBO or an instance of one of Pyro's, such as "
-            f"Trace_ELBO(); got {objective!r}."
+            f"objective must be one of {list(NAMED)}, an inference.ELBO or IWAE, or an instance of "
+            f"one of Pyro's, such as Trace_ELBO(); got {objective!r}."
         )
-    if pair.summed_out and not isinstance(objective, TraceEnum_ELBO):
+    if pair.summed_out and not isinstance(objective, pyro.infer.TraceEnum_ELBO):
         raise ModelError(
             f"The guide does not draw {pair.summed_out}, and {name} does not sum them out. "
             "Leave out objective."

@@ -179,13 +179,13 @@ class Pair:
                 stack.enter_context(resized_plates(self.autoguides, sizes))
             yield
 
-    def run(self, batch: Batch) -> tuple[Recorder, Recorder]:
-        """The sites of the model and of the guide, at one draw from the guide."""
+    def run(self, batch: Batch, model: Callable | None = None) -> tuple[Recorder, Recorder]:
+        """The sites of the model, or of ``model``, and of the guide, at one draw from the guide."""
         with self.on(batch):
             guide_run = record(self.guide, batch.args, batch.kwargs)
             if self.guide_runs_model:
                 return split_run(guide_run)
-            model_run = record(self.model, batch.args, batch.kwargs, guide_run)
+            model_run = record(self.model if model is None else model, *batch[:2], guide_run)
         for model_name, guide_name in self.shared_masks:
             guide_run.sites[guide_name]["mask"] = model_run.sites[model_name]["mask"]
         return model_run, guide_run

@@ -1,0 +1,164 @@
+"""A verdict on a fit: whether its loss has settled, and how close its guide is."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+# Thresholds for k-hat from Yao et al. 2018, "Yes, but did it work?".
+GOOD, USABLE = 0.5, 0.7
+FEWEST_STEPS, BLOCKS = 50, 10
+# Smaller changes of the loss, in nats and as a part of it, leave a guide much as it was.
+TOLERANCE, RELATIVE_TOLERANCE, NETWORK_TOLERANCE = 0.5, 1e-4, 2e-3
+# Log weights that differ by less than this show their rounding and no tail.
+CONSTANT_WEIGHTS = 0.01
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What ``fit.diagnose()`` found. Printed, it is the verdict in words.
+
+    Attributes:
+        settled: Whether the loss had stopped changing.
+        loss_change: The mean loss over the last fifth of the steps, less that of the fifth before.
+        khat: The Pareto shape of the guide's importance weights, or the median of ``row_khats``.
+            Below 0.5 is good, and above 0.7 unreliable. None if it does not exist.
+        row_khats: That of each row examined, if every latent belongs to one row.
+        findings: The same in sentences.
+        advice: What to try next, most useful first; empty if nothing is wrong.
+    """
+
+    settled: bool
+    loss_change: float
+    khat: float | None
+    row_khats: np.ndarray | None = field(compare=False)
+    findings: tuple[str, ...]
+    advice: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether the loss has settled and k-hat is known to be at most 0.7."""
+        return self.settled and self.khat is not None and self.khat <= USABLE
+
+    def __repr__(self) -> str:
+        return "\n".join([*self.findings, *(f"Next: {step}" for step in self.advice)])
+
+
+@dataclass
+class Weights:
+    """Log importance weights ``(draws, rows or 1)``, or the reason why there are none."""
+
+    log_weights: np.ndarray | None = None
+    by_row: bool = False
+    missing: str = ""
+    remedy: str = ""
+    point_estimates: tuple[str, ...] = ()
+    # How many numbers the guide draws for one weight, and whether they are known to be correlated.
+    size: int = 0
+    full_covariance: bool = False
+
+
+def diagnose(losses: np.ndarray, has_network: bool, weights: Weights) -> Diagnosis:
+    settled, change, finding, step = _judge_loss(losses, has_network)
+    findings, advice = [finding], [step]
+    khat = khats = None
+    if weights.log_weights is None:
+        findings.append(f"There is no Pareto k-hat: {weights.missing}.")
+        advice.append(weights.remedy)
+    else:
+        khats = np.array([pareto_khat(column) for column in weights.log_weights.T])
+        khat = float(np.median(khats))
+        findings.append(_describe(khat, khats, weights))
+        if weights.point_estimates:
+            names = _listed(weights.point_estimates)
+            findings.append(f"That takes the point estimates of {names} as known.")
+        if khat > USABLE:
+            advice.append(_better_guide(weights))
+    by_row = khats if weights.by_row else None
+    return Diagnosis(settled, change, khat, by_row, tuple(findings), tuple(filter(None, advice)))
+
+
+def pareto_khat(log_weights: np.ndarray) -> float:
+    """ArviZ's estimate of the shape of the weights' right tail (Vehtari et al. 2024)."""
+    import arviz
+
+    if not np.isfinite(log_weights.max()):
+        return math.inf
+    ordered = np.sort(log_weights)
+    tail = ordered[-math.ceil(min(len(ordered) / 5, 3 * math.sqrt(len(ordered)))) - 1 :]
+    # An exact guide has equal weights, and a discrete one only a few different ones.
+    if tail[-1] - tail[0] < CONSTANT_WEIGHTS:
+        return 0.0
+    # ArviZ needs distinct values. Spreading ties this little leaves a real tail as it is.
+    spread = ordered - ordered[-1] + np.linspace(-CONSTANT_WEIGHTS / 10, 0, len(ordered))
+    with np.errstate(all="ignore"):
+        if arviz.__version__.startswith("0."):
+            khat = arviz.psislw(spread)[1]
+        else:
+            from arviz_stats.base import array_stats
+
+            khat = array_stats.psislw(-spread)[1]  # it takes log-likelihoods, and negates them
+    return float(np.nan_to_num(khat, nan=math.inf, posinf=math.inf))
+
+
+def _judge_loss(losses: np.ndarray, has_network: bool) -> tuple[bool, float, str, str]:
+    longer = "Leave out steps and epochs, so that the fit stops by itself, or give it more."
+    if len(losses) < FEWEST_STEPS:
+        finding = f"{len(losses)} steps are too few to tell whether the loss has settled."
+        return False, math.nan, finding, longer
+    span = len(losses) // (5 * BLOCKS) * BLOCKS
+    before, last = losses[-2 * span :].reshape(2, BLOCKS, -1).mean(-1)
+    change, level = float(last.mean() - before.mean()), float(last.mean())
+    # Block means allow for correlation between steps; their trend is not noise.
+    time = np.arange(BLOCKS)
+    residuals = last - np.polyval(np.polyfit(time, last, 1), time)
+    noise = residuals.std(ddof=2) * math.sqrt(2 / BLOCKS)
+    relative = NETWORK_TOLERANCE if has_network else RELATIVE_TOLERANCE
+    if abs(change) <= 3 * noise + max(TOLERANCE, relative * abs(level)):
+        return True, change, f"The loss has settled at {level:.6g}, give or take {noise:.2g}.", ""
+    moved = f"by {abs(change):.3g} over the last {span:,} steps, to {level:.6g}"
+    if change < 0:
+        return False, change, f"The loss has not settled: it fell {moved}.", longer
+    return (
+        False,
+        change,
+        f"The loss has not settled: it rose {moved}.",
+        "Lower lr, or leave it out.",
+    )
+
+
+def _describe(khat: float, khats: np.ndarray, weights: Weights) -> str:
+    if khat <= GOOD:
+        meaning = "the guide is close to the posterior"
+    elif khat <= USABLE:
+        meaning = "the guide is usable, though its tails are too light"
+    else:
+        meaning = "the guide misses part of the posterior, so do not trust its spreads and tails"
+    if not weights.by_row:
+        return f"Pareto k-hat is {khat:.2f}: {meaning}."
+    return (
+        f"Pareto k-hat is {khat:.2f} for the median of {len(khats)} rows, and above {USABLE} for "
+        f"{(khats > USABLE).mean():.0%} of them: for a typical row, {meaning}."
+    )
+
+
+def _better_guide(weights: Weights) -> str:
+    if weights.by_row:
+        return (
+            "Train with objective='iwae', which widens the guide, or make the guide more flexible."
+        )
+    if weights.size > 1000:
+        return (
+            f"Hardly any guide passes for {weights.size:,} numbers at once. Judge predictions on "
+            "held-out data, or use inference.sample."
+        )
+    if weights.full_covariance or weights.size == 1:
+        return "Use inference.sample, or try objective='iwae' or a flow such as AutoIAFNormal."
+    return (
+        "Use inference.sample, or a guide with correlations, such as AutoMultivariateNormal or "
+        "AutoLowRankMultivariateNormal."
+    )
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    return ", ".join(map(repr, names[:5])) + (", ..." if len(names) > 5 else "")
