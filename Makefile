@@ -11,8 +11,9 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[examples]"
 	touch $@
 
+# The models are small: more threads gain nothing, and spin on a busy machine.
 demo: install
-	$(BIN)/python examples/demo.py
+	OMP_NUM_THREADS=1 $(BIN)/python examples/demo.py
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2

@@ -76,7 +76,7 @@ def main(arguments: list[str] | None = None) -> None:
     shared = [name for name in ("overall", "between", "within") if name in result.posterior]
     print(az.summary(result, var_names=[*shared, "mean"]).to_string())
     about = result.posterior.attrs
-    print(f"Sampled in {about['sampling_time']:.2f} s on the {about['backend']} back end")
+    print(f"Sampled in {about['sampling_time']:.2g} s on the {about['backend']} back end")
     save_traces(result.posterior, shared, options.output / "traces.png")
 
 

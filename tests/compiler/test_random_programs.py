@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from inference.compiler import compile_density, compile_function
+from inference.compiler.emit import machine
 from tests.compiler.oracle import assert_matches, by_torch, mixed, points
 
 SIZES = [1, 2, 3, 5, 8, 13, 33, 70]
@@ -162,3 +163,10 @@ def test_nan_infinities_and_extremes_go_where_torch_sends_them(seed):
                 np.where(np.isfinite(x), x, np.nan) for x in (found[name][k], expected.numpy())
             )
             np.testing.assert_allclose(ours, theirs, 1e-7, 1e-7)
+
+
+@pytest.mark.parametrize("lanes", [2, 4, 8])
+@pytest.mark.parametrize("seed", range(90, 96))
+def test_every_register_width(seed, lanes, monkeypatch):
+    monkeypatch.setattr(machine, "simd_lanes", lambda: lanes)
+    test_value_and_gradient(seed)
