@@ -78,6 +78,7 @@ class Dependence:
         self._sources: dict[int, tuple[Tensor, int]] = {}
         self.branched_on = 0
         self.overwrites = False
+        self.selects = False
         self.bytes = 0
 
     def mark(self, tensor: Tensor, sources: int) -> None:
@@ -133,6 +134,8 @@ class Dependence:
                     "numpy.exp, and torch.stack to build vectors."
                 )
             self.branched_on |= sources
+        elif name in ("where", "masked_fill"):
+            self.selects |= bool(self.of_all(args) & CONTINUOUS) and is_user_code(calling_frame())
         elif name == "__getitem__":
             for index in tensors_in(args[1:]):
                 if self.of(index) & NEGATIVE_DATA and (index < 0).any():

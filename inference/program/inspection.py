@@ -56,6 +56,7 @@ class Inspection:
         random_plates: Names of the plates that draw a random subsample.
         met_nan: Whether data holding NaN is combined with latents.
         branches: Whether Python control flow depends on a latent.
+        selects: Whether the model chooses among latent values, as with `torch.where`.
         bytes_per_run: Size of the intermediate tensors that depend on latents.
     """
 
@@ -67,6 +68,7 @@ class Inspection:
     random_plates: frozenset[str]
     met_nan: bool
     branches: bool
+    selects: bool
     bytes_per_run: int
 
     @property
@@ -151,6 +153,7 @@ def inspect_model(
         frozenset(probe.random_plates),
         probe.mode.met_nan,
         branches,
+        probe.mode.dependence.selects,
         probe.mode.dependence.bytes,
     )
 

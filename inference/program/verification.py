@@ -41,8 +41,8 @@ def verify(inspection: Inspection) -> tuple[dict[str, Tensor], int]:
                 _repeat(inspection)
     masked = [name for name in masked if name not in run.bounded]
     idle = _find_idle(run, masked) if masked else {}
-    if any(site.kept is not None for site in inspection.sites.values()):
-        _verify_masked_parameters(inspection, run.pieces)
+    if inspection.selects or any(site.kept is not None for site in inspection.sites.values()):
+        _verify_unused_values(inspection, run.pieces)
     discrete = [name for name in inspection.names("latent") if inspection.sites[name].discrete]
     return idle, _verify_enumeration(inspection, run.pieces, discrete) if discrete else 0
 
@@ -85,18 +85,28 @@ def _find_idle(run: "_RepeatRun", masked: list[str]) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def _verify_masked_parameters(inspection: Inspection, pieces: Mapping[str, Tensor]) -> None:
-    """Try spread-out points for a masked entry whose parameters alone are invalid."""
+def _verify_unused_values(inspection: Inspection, pieces: Mapping[str, Tensor]) -> None:
+    """Try spread-out points for one that torch rejects over a value that the density never uses."""
     for _ in range(max(2, _SPREAD_SITE_VISITS // max(len(inspection.sites), 8))):
         spread = {name: 4 * torch.rand_like(piece) - 2 for name, piece in pieces.items()}
-        run = _MaskedParameterRun(inspection, spread)
-        if not _is_rejected(DensityRun(inspection, spread)) or _is_rejected(run):
+        checked, run = DensityRun(inspection, spread), _MaskedParameterRun(inspection, spread)
+        if not _is_rejected(checked) or _is_rejected(run):
             continue
-        if run.culprit and all(term.isfinite() for term in run.terms.values()):
+        if run.has_invalid_site or not all(term.isfinite() for term in run.terms.values()):
+            continue
+        if run.culprit:
             raise ModelError(
                 "Site {!r} can have an invalid {!r} in masked entries. Torch checks those too, "
                 "which would cut off part of the posterior. Give them a valid value, as in "
                 "torch.where(mask, value, 1.0), or drop them.".format(*run.culprit)
+            )
+        if inspection.selects and checked.current is None:
+            after = f"after site {list(checked.terms)[-1]!r}" if checked.terms else "first"
+            raise ModelError(
+                f"A distribution that the model uses {after} can get an invalid parameter or "
+                "value. Torch checks the unused half of a torch.where too, which would cut off "
+                "part of the posterior. Clamp what goes into that half, or build the distribution "
+                "with validate_args=False."
             )
 
 
@@ -116,21 +126,22 @@ class _MaskedParameterRun(DensityRun):
 
     validate = False
     culprit: tuple[str, str] | None = None
+    has_invalid_site = False
 
     def add(self, msg: Message, log_prob: Tensor) -> None:
         super().add(msg, log_prob)
         base, kept = unwrap(msg["fn"]), entry_mask(msg)
-        if not isinstance(kept, Tensor):
-            return
-        for _ in base.event_shape:
-            kept = kept.any(-1)
-        for name, constraint in base.arg_constraints.items():
+        for _ in base.event_shape if isinstance(kept, Tensor) else ():
+            kept = torch.as_tensor(kept).any(-1)
+        for name, constraint in getattr(base, "arg_constraints", {}).items():
             lazy = isinstance(getattr(type(base), name, None), lazy_property)
             if (name in vars(base) or not lazy) and not constraints.is_dependent(constraint):
                 invalid = ~constraint.check(getattr(base, name))
                 while invalid.dim() > len(base.batch_shape):
                     invalid = invalid.any(-1)
-                if invalid.any() and not (invalid & kept).any():
+                if (invalid & kept).any():
+                    self.has_invalid_site = True
+                elif invalid.any():
                     self.culprit = msg["name"], name
 
 

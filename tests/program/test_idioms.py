@@ -232,3 +232,23 @@ def test_two_modules_of_one_name_are_refused():
 
     with pytest.raises(ValueError, match="Two different modules are named 'layer'"):
         Potential(model)
+
+
+def piecewise(validate):
+    x = pyro.sample("x", dist.Normal(0.0, 1.0))
+    right = dist.Exponential(1.0, validate_args=validate).log_prob(x)
+    pyro.factor("right", torch.where(x > 0, right, 0.0))
+
+
+def test_a_check_in_the_unused_half_of_a_where_is_refused():
+    with pytest.raises(ValueError, match=r"after site 'x'.*validate_args=False"):
+        Potential(piecewise, (None,))
+    assert Potential(piecewise, (False,)).log_density(-torch.ones(1)).isfinite()
+
+
+def test_an_invalid_parameter_of_a_site_is_only_a_zero_density():
+    def model():
+        x = pyro.sample("x", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Bernoulli(torch.where(x > 0, x, -x)), obs=torch.tensor(1.0))
+
+    assert Potential(model).value_and_gradient(torch.tensor([1.5]))[0] == -math.inf
