@@ -12,6 +12,7 @@ from torch.nn.functional import softplus
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from pyro_models.distributions import Gamma
+from pyro_models.distributions.kernels import elementwise, worth_fusing
 from pyro_models.modules import param
 
 # Means must travel several orders of magnitude. This gain lets them do it in a few hundred steps
@@ -59,11 +60,13 @@ class GammaFactor(nn.Module):
             param(f"def.{self.site}.{name}", parameter, event_dim)
             for name, parameter in self.named_parameters()
         )
-        mean, floor = _above(_LEAST_MEAN, raw_mean), _LEAST_CONCENTRATION
+        floor = _LEAST_CONCENTRATION
         if self.layer:
-            floor = floor + _LEAST_TOTAL_CONCENTRATION * self._floor_shares(mean)
+            shares = self._floor_shares(_above(_LEAST_MEAN, raw_mean))
+            floor = floor + _LEAST_TOTAL_CONCENTRATION * shares
         concentration = _above(floor, raw_concentration)
-        return Gamma(concentration, concentration / mean, validate_args=False).to_event(event_dim)
+        rate = _rate(concentration, raw_mean)
+        return Gamma(concentration, rate, validate_args=False).to_event(event_dim)
 
     def _floor_shares(self, mean: Tensor) -> Any:
         return 1 / self.units
@@ -133,7 +136,22 @@ def weight_factors(feature_size: int, units: Sequence[int]) -> nn.ModuleList:
 
 
 def _above(floor: Tensor | float, raw: Tensor) -> Tensor:
-    return softplus(_GAIN * raw).div_(_KNEE).expm1().mul(_KNEE).add_(floor)
+    if worth_fusing(raw):
+        from pyro_models.distributions.kernels.softplus import steep_softplus
+
+        if isinstance(floor, Tensor):
+            return elementwise(steep_softplus, [raw], _GAIN, _KNEE, 0.0) + floor
+        return elementwise(steep_softplus, [raw], _GAIN, _KNEE, floor)
+    return floor + _KNEE * torch.expm1(softplus(_GAIN * raw) / _KNEE)
+
+
+def _rate(concentration: Tensor, raw_mean: Tensor) -> Tensor:
+    if worth_fusing(concentration, raw_mean):
+        from pyro_models.distributions.kernels.softplus import over_steep_softplus
+
+        inputs = [concentration, raw_mean]
+        return elementwise(over_steep_softplus, inputs, _GAIN, _KNEE, _LEAST_MEAN)
+    return concentration / _above(_LEAST_MEAN, raw_mean)
 
 
 def _unconstrained(value: Tensor | float) -> Tensor:

@@ -6,7 +6,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyro_models.distributions.gamma_sampler import log_standard_gamma
+from pyro_models.distributions.gamma_sampler import log_gamma
 
 
 class Dirichlet(dist.Dirichlet):
@@ -29,4 +29,5 @@ class Beta(dist.Beta):
 
 def _draw(concentration: Tensor) -> Tensor:
     limits = torch.finfo(concentration.dtype)
-    return log_standard_gamma(concentration).softmax(-1).clamp(limits.tiny, 1 - limits.eps / 2)
+    log_draws = log_gamma(concentration, concentration.new_ones(()))
+    return log_draws.softmax(-1).clamp(limits.tiny, 1 - limits.eps / 2)

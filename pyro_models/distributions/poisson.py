@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributions import constraints
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import pad
+
+from pyro_models.distributions.kernels import FUSED_FROM, as_array, is_watched
 
 # A count k has terms of size k log(k) that nearly cancel; up to here float32 loses under 1e-3.
 _LARGEST_FLOAT32_COUNT = 1000
@@ -91,7 +93,16 @@ def csr_tensor(offsets: Tensor, columns: Tensor, values: Tensor, shape: Any) -> 
 
 def rates_at_counts(loadings: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """``loadings @ weights`` at the stored entries of the CSR tensor ``counts``, in their order."""
-    return _SampledProduct.apply(loadings, weights, counts.to(loadings.dtype))
+    # The fused loops check no index, so torch is left to refuse shapes that do not match.
+    matched = counts.shape == (len(loadings), weights.shape[1]) and len(weights) == len(loadings.T)
+    if matched and loadings.dtype == weights.dtype and _worth_fusing(counts, loadings):
+        return _SampledProduct.apply(loadings, weights, counts)
+    return torch.sparse.sampled_addmm(counts.to(loadings.dtype), loadings, weights, beta=0).values()
+
+
+def _worth_fusing(counts: Tensor, loadings: Tensor) -> bool:
+    floats = loadings.dtype in (torch.float32, torch.float64)
+    return floats and loadings.is_cpu and len(counts.values()) >= FUSED_FROM and not is_watched()
 
 
 def _sparse_log_prob(loadings: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
@@ -101,43 +112,45 @@ def _sparse_log_prob(loadings: Tensor, weights: Tensor, counts: Tensor) -> Tenso
     values = values.to(loadings.dtype)
     # The floor keeps a stored zero, or a rate that has underflowed, from giving NaN.
     rates = rates_at_counts(loadings, weights, counts) + torch.finfo(loadings.dtype).tiny
-    terms = values * rates.log() - (values + 1).lgamma()
+    if _worth_fusing(counts, loadings):
+        from pyro_models.distributions.kernels import sparse
+
+        log_factorials = values.new_empty(len(values))
+        sparse.log_factorials(as_array(values), as_array(log_factorials))
+    else:
+        log_factorials = (values + 1).lgamma()
+    terms = values * rates.log() - log_factorials
     row_sums = torch.segment_reduce(terms, "sum", offsets=counts.crow_indices(), unsafe=True)
     return (row_sums - loadings @ weights.sum(-1)).to(dtype)
 
 
 class _SampledProduct(torch.autograd.Function):
-    """Torch's own backward pass for this product transposes a CSR matrix, at thrice the cost."""
+    """Torch's own backward pass for this product sorts the entries by column at every call."""
 
     @staticmethod
     def forward(ctx: Any, loadings: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-        loadings, by_feature = loadings.contiguous(), weights.T.contiguous()
-        ctx.save_for_backward(loadings, by_feature, counts.crow_indices(), counts.col_indices())
-        return torch.sparse.sampled_addmm(counts, loadings, by_feature.T, beta=0).values()
+        from pyro_models.distributions.kernels import sparse
+
+        ctx.factors = len(weights)
+        padded = pad(loadings, (0, -ctx.factors % sparse.LANES))
+        by_feature = weights.new_zeros(weights.shape[1], padded.shape[1])
+        sparse.transpose(as_array(weights), as_array(by_feature))
+        offsets, columns = counts.crow_indices(), counts.col_indices()
+        cuts = sparse.bands(*map(as_array, (offsets, columns, by_feature)))
+        parts = torch.from_numpy(cuts), columns, padded, by_feature
+        ctx.save_for_backward(*parts)
+        rates = loadings.new_empty(len(counts.values()))
+        sparse.products(*map(as_array, (*parts, rates)))
+        return rates
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        loadings, by_feature, offsets, columns = ctx.saved_tensors
-        grad_loadings = grad_weights = None
-        if ctx.needs_input_grad[0]:
-            grad_loadings = _weighted_sums(by_feature, columns, offsets, grad)
-        if ctx.needs_input_grad[1]:
-            order = columns.argsort(stable=True)
-            rows = torch.repeat_interleave(offsets.diff()).index_select(0, order)
-            starts = (columns + 1).bincount(minlength=len(by_feature) + 1).cumsum(0)
-            by_column = _weighted_sums(loadings, rows, starts, grad.index_select(0, order))
-            grad_weights = by_column.T.contiguous()
-        return grad_loadings, grad_weights, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        from pyro_models.distributions.kernels import sparse
 
-
-def _weighted_sums(table: Tensor, indices: Tensor, offsets: Tensor, scales: Tensor) -> Tensor:
-    """A CSR matrix, given by its parts, times the dense ``table``."""
-    return embedding_bag(
-        indices,
-        table.detach(),
-        offsets.to(indices.dtype),
-        mode="sum",
-        per_sample_weights=scales.contiguous(),
-        include_last_offset=True,
-    )
+        parts = ctx.saved_tensors
+        grad_loadings, by_feature = (part.new_zeros(part.shape) for part in parts[2:])
+        sparse.add_gradients(*map(as_array, (*parts, grad, grad_loadings, by_feature)))
+        grad_weights = grad.new_empty(ctx.factors, len(by_feature))
+        sparse.transpose(as_array(by_feature), as_array(grad_weights))
+        return grad_loadings[:, : ctx.factors], grad_weights, None

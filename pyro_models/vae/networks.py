@@ -5,13 +5,21 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
+from pyro_models.vae.linear import Linear
+
 
 class Encoder(nn.Module):
     """Maps data ``(..., input_dim)`` to the mean and log variance, each ``(..., latent_dim)``."""
 
-    def __init__(self, input_dim: int, hidden_dims: Sequence[int], latent_dim: int) -> None:
+    def __init__(
+        self,
+        input_dim: int,
+        hidden_dims: Sequence[int],
+        latent_dim: int,
+        activation: type[nn.Module] = nn.Tanh,
+    ) -> None:
         super().__init__()
-        self.layers = _perceptron([input_dim, *hidden_dims, 2 * latent_dim])
+        self.layers = _perceptron([input_dim, *hidden_dims, 2 * latent_dim], activation)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_variance = self.layers(x).chunk(2, dim=-1)
@@ -21,22 +29,30 @@ class Encoder(nn.Module):
 class Decoder(nn.Module):
     """Maps codes ``(..., latent_dim)`` to logits or means ``(..., output_dim)``."""
 
-    def __init__(self, latent_dim: int, hidden_dims: Sequence[int], output_dim: int) -> None:
+    def __init__(
+        self,
+        latent_dim: int,
+        hidden_dims: Sequence[int],
+        output_dim: int,
+        activation: type[nn.Module] = nn.Tanh,
+    ) -> None:
         super().__init__()
-        self.layers = _perceptron([latent_dim, *hidden_dims, output_dim])
+        self.layers = _perceptron([latent_dim, *hidden_dims, output_dim], activation)
 
     def forward(self, z: Tensor) -> Tensor:
         return self.layers(z)
 
 
-def _perceptron(sizes: Sequence[int]) -> nn.Sequential:
-    """Linear layers with tanh between them, started as in Glorot and Bengio (2010)."""
+def _perceptron(sizes: Sequence[int], activation: type[nn.Module]) -> nn.Sequential:
+    """Linear layers with activations between them, started as in Glorot and Bengio (2010)."""
     if min(sizes) < 1:
         raise ValueError(f"Every layer needs at least one unit; got sizes {list(sizes)}.")
+    if not (isinstance(activation, type) and issubclass(activation, nn.Module)):
+        raise TypeError(f"activation must be a class, such as torch.nn.SiLU; got {activation!r}.")
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(sizes):
-        linear = nn.Linear(inputs, outputs)
+        linear = Linear(inputs, outputs)
         nn.init.xavier_uniform_(linear.weight)
         nn.init.zeros_(linear.bias)
-        layers += [linear, nn.Tanh()]
+        layers += [linear, activation()]
     return nn.Sequential(*layers[:-1])
