@@ -7,7 +7,7 @@ import numpy as np
 
 # Thresholds for k-hat from Yao et al. 2018, "Yes, but did it work?".
 GOOD, USABLE = 0.5, 0.7
-FEWEST_STEPS, BLOCKS = 50, 10
+FEWEST_STEPS, BLOCKS = 100, 10
 # Smaller changes of the loss, in nats and as a part of it, leave a guide much as it was.
 TOLERANCE, RELATIVE_TOLERANCE, NETWORK_TOLERANCE = 0.5, 1e-4, 2e-3
 # Log weights that differ by less than this show their rounding and no tail.
@@ -20,7 +20,7 @@ class Diagnosis:
 
     Attributes:
         settled: Whether the loss had stopped changing.
-        loss_change: The mean loss over the last fifth of the steps, less that of the fifth before.
+        loss_change: The mean loss over the last tenth of the steps, less that of the tenth before.
         khat: The Pareto shape of the guide's importance weights, or the median of ``row_khats``.
             Below 0.5 is good, and above 0.7 unreliable. None if it does not exist.
         row_khats: That of each row examined, if every latent belongs to one row.
@@ -58,8 +58,13 @@ class Weights:
     full_covariance: bool = False
 
 
-def diagnose(losses: np.ndarray, has_network: bool, weights: Weights) -> Diagnosis:
+def diagnose(
+    losses: np.ndarray, weights: Weights, has_network: bool = False, stopped_by_itself: bool = False
+) -> Diagnosis:
     settled, change, finding, step = _judge_loss(losses, has_network)
+    if stopped_by_itself and not settled:
+        # Its last steps lower the rate, and with it the noise: a fall that is not progress.
+        settled, finding, step = True, "The fit stopped by itself: more steps did not help.", ""
     findings, advice = [finding], [step]
     khat = khats = None
     if weights.log_weights is None:
@@ -106,7 +111,7 @@ def _judge_loss(losses: np.ndarray, has_network: bool) -> tuple[bool, float, str
     if len(losses) < FEWEST_STEPS:
         finding = f"{len(losses)} steps are too few to tell whether the loss has settled."
         return False, math.nan, finding, longer
-    span = len(losses) // (5 * BLOCKS) * BLOCKS
+    span = len(losses) // (10 * BLOCKS) * BLOCKS
     before, last = losses[-2 * span :].reshape(2, BLOCKS, -1).mean(-1)
     change, level = float(last.mean() - before.mean()), float(last.mean())
     # Block means allow for correlation between steps; their trend is not noise.

@@ -1,6 +1,7 @@
 """Posterior draws from a trained guide."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +22,7 @@ def draw_posterior(
 ) -> Any:
     from inference.results import check_memory, to_arviz
 
-    with pair.evaluating(), torch.no_grad():
+    with pair.evaluating(), torch.no_grad(), explaining_rounding(pair):
         with seeded(0):  # a guide that has just been loaded draws more numbers here
             prepare_trained(pair, batch)
         names = pair.inspection.names("latent", "deterministic")
@@ -52,6 +53,20 @@ def draw_posterior(
         attrs={"method": "variational"},
         params=pair.parameters.constrained(),
     )
+
+
+@contextmanager
+def explaining_rounding(pair: Pair) -> Iterator[None]:
+    """Compiled steps work in float64, so a fit can end where float32 cannot run the model."""
+    try:
+        yield
+    except torch.linalg.LinAlgError as error:
+        if pair.dtype == torch.float64:
+            raise
+        raise ModelError(
+            f"The model cannot be run at the guide's draws in {pair.dtype}: {error} Call "
+            "torch.set_default_dtype(torch.float64) and fit again, or add more to the diagonal."
+        ) from error
 
 
 def prepare_trained(pair: Pair, batch: Batch) -> None:

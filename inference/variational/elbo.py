@@ -12,6 +12,7 @@ from inference.program.arguments import map_arguments
 from inference.variational.annealing import kl_weight
 from inference.variational.enumeration import Enumeration, needs_enumeration
 from inference.variational.estimator import Estimator
+from inference.variational.guides import messenger_guides
 from inference.variational.pair import Pair
 from inference.variational.row_binding import RowBinding, is_row_bound
 from inference.variational.rows import Batch
@@ -30,7 +31,7 @@ def elbo_loss(pair: Pair, batch: Batch, particles: int, annealed: bool = False) 
         one_draw = Enumeration(pair, batch).loss
     else:
         unread: frozenset[str] = frozenset()
-        if not pair.guide_runs_model:
+        if not messenger_guides(pair.given_guide):
             with pair.on(batch):
                 unread = unread_draws(pair.given_guide, batch.args, batch.kwargs)
         estimator = Estimator(tuple(pair.first_run[1].sites), unread, pair.parameters.baselines)

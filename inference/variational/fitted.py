@@ -34,6 +34,7 @@ class Fit:
         self.losses: np.ndarray = np.empty(0)
         self.validation_losses: np.ndarray = np.empty(0)
         self.backend = "torch"
+        self._stopped_by_itself = False
         self._pair, self._binding, self._data = pair, binding, data
 
     def __repr__(self) -> str:
@@ -102,12 +103,12 @@ class Fit:
                     missing="a fit that was loaded, or used a loader or batch_fn, holds no data",
                     remedy="Pass the model's arguments to diagnose.",
                 )
-                return diagnose(self.losses, has_network, weights)
+                return diagnose(self.losses, weights, has_network, self._stopped_by_itself)
         with PYRO_LOCK:
             batch = self._pair.arguments(args, kwargs)
             self._binding.check(batch)
             weights = draw_weights(copy.copy(self._pair), batch, draws, seed)
-        return diagnose(self.losses, has_network, weights)
+        return diagnose(self.losses, weights, has_network, self._stopped_by_itself)
 
     def _own_arguments(self) -> tuple[tuple, dict]:
         if self._data is not None:
@@ -133,6 +134,7 @@ def write_with_state(fit: Fit, path: str | os.PathLike, training: Any) -> None:
     notes = {
         "plate": pair.plate,
         "backend": fit.backend,
+        "stopped_by_itself": fit._stopped_by_itself,
         "dtype": str(pair.dtype).removeprefix("torch."),
         "automatic_guide": pair.automatic_plan,
         "row_checksums": fit._binding.checksums,
@@ -161,6 +163,7 @@ def load(path: str | os.PathLike, model: Callable, guide: Callable | None = None
     pair.parameters.keep()
     fit = Fit(pair, RowBinding(notes["row_checksums"]))
     fit.backend = notes["backend"]
+    fit._stopped_by_itself = notes.get("stopped_by_itself", False)
     fit.losses = tensors[description["series"]["losses"]].numpy()
     fit.validation_losses = tensors[description["series"]["validation_losses"]].numpy()
     return fit

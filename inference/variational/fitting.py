@@ -32,6 +32,7 @@ from inference.variational.optimizers import wrap_optimizer
 from inference.variational.pair import Pair
 from inference.variational.row_binding import RowBinding, is_row_bound, row_tables
 from inference.variational.rows import Batch
+from inference.variational.schedule import MAX_STEPS
 from inference.variational.training import Training
 
 
@@ -150,6 +151,8 @@ def fit(
                 training.run(progress)
         finally:
             pair.parameters.keep()
+    if (steps, epochs) == (None, None) and not callbacks:
+        result._stopped_by_itself = len(result.losses) < MAX_STEPS
     return result
 
 

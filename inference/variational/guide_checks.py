@@ -13,6 +13,7 @@ from torch.distributions import TransformedDistribution, constraints
 from inference.program import ModelError, check_names
 from inference.program.sites import value_shape
 from inference.variational.guides import covered_sites, has_moving_support, support_of
+from inference.variational.joint_normal import MovingJointNormal
 from inference.variational.sites import (
     Recorder,
     Site,
@@ -21,6 +22,7 @@ from inference.variational.sites import (
     frame_of,
     is_point_mass,
     latents,
+    runs_model,
 )
 
 if TYPE_CHECKING:
@@ -38,7 +40,10 @@ def check_sites(pair: "Pair", prior: Sites, guide_run: Recorder) -> None:
     }
     if not pair.inspection.branches:
         check_names(drawn, prior, "the guide")
-    automatic = {name for guide in pair.autoguides for name in covered_sites(guide)}
+    fixed = (guide for guide in pair.autoguides if not isinstance(guide, MovingJointNormal))
+    automatic = {name for guide in fixed for name in covered_sites(guide)}
+    if not runs_model(pair.given_guide):  # as one of several, a guide cannot see the others' draws
+        automatic |= {name for name, site in drawn.items() if "prior" in site["infer"]}
     for name in filter(prior.__contains__, drawn):
         guide_site, model_site = drawn[name], prior[name]
         if model_site["is_observed"]:
@@ -46,8 +51,8 @@ def check_sites(pair: "Pair", prior: Sites, guide_run: Recorder) -> None:
         if name in automatic and has_moving_support(model_site):
             raise ModelError(
                 f"The bounds of site {name!r} depend on other latents or parameters, but the "
-                "autoguide would keep the first bounds that it saw. Use guide=None or "
-                "AutoNormalMessenger."
+                "autoguide would not follow them. Use guide=None, or AutoNormalMessenger for the "
+                "whole model."
             )
         _check_shape(guide_site, model_site)
         _check_support(guide_site, model_site)
@@ -79,7 +84,8 @@ def check_splittable(guides: list[AutoGuide], plate_sizes: Mapping[str, int]) ->
                     raise ModelError(
                         f"{type(guide).__name__} cannot draw site {name!r} for a batch of the rows "
                         f"of plate {frame.name!r}. Give that site to AutoNormal through "
-                        "combine_guides, use guide=None, or fit without batches."
+                        "combine_guides or, if it is discrete, leave it out; use guide=None; or fit "
+                        "without batches."
                     )
 
 

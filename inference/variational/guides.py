@@ -1,7 +1,8 @@
 """Guides made of other guides, and the one that ``guide=None`` stands for."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,14 +12,14 @@ from pyro.infer.autoguide import (
     AutoNormal,
     AutoNormalMessenger,
 )
-from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 from torch.distributions import constraints
 
 from inference.program import ModelError
 from inference.program.sites import is_plate
-from inference.variational.joint_normal import JointNormal
+from inference.variational.adapters import as_plain_guide
+from inference.variational.joint_normal import JointNormal, MovingJointNormal
 from inference.variational.modules import owner, reachable_modules
 from inference.variational.sites import (
     Site,
@@ -32,6 +33,8 @@ from inference.variational.sites import (
 
 # Past this many numbers a full covariance takes many more steps to learn than its diagonal.
 MAX_JOINT_SIZE = 64
+# Further sites get a slope on each of those numbers, until there are this many slopes.
+MAX_SLOPES = 2**16
 
 
 class CombinedGuide(nn.Module):
@@ -45,7 +48,7 @@ class CombinedGuide(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         with _SharedPlates() as shared:
             for guide in self.combined_guides:
-                guide(*args, **kwargs)
+                (as_plain_guide(guide) if runs_model(guide) else guide)(*args, **kwargs)
         return shared.values
 
 
@@ -57,11 +60,6 @@ def combine_guides(*guides: Callable) -> CombinedGuide:
     """
     names: set[str] = set()
     for index, guide in enumerate(guides):
-        if runs_model(guide):
-            raise ModelError(
-                f"{type(guide).__name__} runs the whole model, so it cannot be combined. "
-                "Use AutoNormal for its sites."
-            )
         if not isinstance(guide, AutoGuide):
             continue
         # An autoguide names its parameters after its class, so two of a kind would share them.
@@ -102,26 +100,12 @@ def autoguides(guide: Callable) -> list[AutoGuide]:
     return [module for module in dict.fromkeys(found) if isinstance(module, AutoGuide)]
 
 
-@contextmanager
-def starting_flat_priors(guide: AutoGuide) -> Iterator[None]:
-    """Pyro starts a latent by drawing from its prior, which a flat one cannot do."""
-    handler = getattr(getattr(guide.model, "func", None), "args", [None])[0]
-    if not isinstance(handler, InitMessenger):
-        yield
-        return
-    given = handler.init_fn
-
-    def start(site: Site) -> Tensor:
-        try:
-            return given(site)
-        except NotImplementedError:
-            return feasible_value(site)
-
-    handler.init_fn = start
-    try:
-        yield
-    finally:
-        handler.init_fn = given
+def messenger_guides(guide: Callable) -> list[Any]:
+    """The guides that run a model: ``guide`` itself, or those combined in it."""
+    parts = getattr(guide, "combined_guides", None)
+    if parts is None:
+        return [poutine.messenger.unwrap(guide)] if runs_model(guide) else []
+    return [messenger for part in parts for messenger in messenger_guides(part)]
 
 
 def covered_sites(guide: AutoGuide) -> Sites:
@@ -141,35 +125,50 @@ def plan_automatic_guide(sites: Sites, plate: str) -> dict[str, list[str]]:
         for name, site in latents(sites).items()
         if not site["fn"].support.is_discrete and not is_point_mass(site["fn"])
     }
-    if any(has_moving_support(site) for site in continuous.values()) or any(
-        not frame.vectorized for site in continuous.values() for frame in site["cond_indep_stack"]
-    ):
+    frames = [frame for site in continuous.values() for frame in site["cond_indep_stack"]]
+    sizes = {name: site["value"].numel() for name, site in continuous.items()}
+    whole = [name for name, site in continuous.items() if not _is_by_row(site, plate)]
+    whole.sort(key=sizes.__getitem__)
+    joint = _within(whole, sizes, MAX_JOINT_SIZE)
+    slopes = sum(sizes[name] for name in joint)
+    conditional = _within(whole[len(joint) :], sizes, MAX_SLOPES // slopes) if joint else []
+    independent = [name for name in continuous if name not in {*joint, *conditional}]
+    moving = any(has_moving_support(site) for site in continuous.values())
+    if (moving and independent) or not all(frame.vectorized for frame in frames):
         return {"sequential": list(continuous)}
-    joint, size = [], 0
-    for name in sorted(continuous, key=lambda name: continuous[name]["value"].numel()):
-        site = continuous[name]
-        size += site["value"].numel()
-        by_row = isinstance(site["mask"], Tensor) or any(
-            frame.name == plate or frame.full_size not in (None, frame.size)
-            for frame in site["cond_indep_stack"]
-        )
-        if size <= MAX_JOINT_SIZE and not by_row:
-            joint.append(name)
-    return {"joint": joint, "independent": [name for name in continuous if name not in joint]}
+    if moving:
+        return {"moving": joint, "conditional": conditional}
+    return {"joint": joint, "conditional": conditional, "independent": independent}
+
+
+def _is_by_row(site: Site, plate: str) -> bool:
+    return isinstance(site["mask"], Tensor) or any(
+        frame.name == plate or frame.full_size not in (None, frame.size)
+        for frame in site["cond_indep_stack"]
+    )
+
+
+def _within(names: list[str], sizes: dict[str, int], limit: int) -> list[str]:
+    """As many of the first names as hold ``limit`` numbers together."""
+    totals = accumulate(sizes[name] for name in names)
+    return [name for name, total in zip(names, totals, strict=True) if total <= limit]
 
 
 def automatic_guide(model: Callable, plan: dict[str, list[str]]) -> Callable:
     """Normal guides in unconstrained space (Kucukelbir et al. 2017, ADVI), following ``plan``."""
     if "sequential" in plan:
         return AutoNormalMessenger(model, init_loc_fn=_starting_value)
-    kinds = {"joint": JointNormal, "independent": AutoNormal}
-    return combine_guides(
-        *(
-            kinds[kind](_showing(model, set(names)), init_loc_fn=_starting_value)
-            for kind, names in plan.items()
-            if names
-        )
-    )
+    conditional = plan.get("conditional", [])
+    if "moving" in plan:
+        return MovingJointNormal(model, _starting_value, conditional)
+    parts: list[Callable] = []
+    if plan["joint"]:
+        shown = _showing(model, {*plan["joint"], *conditional})
+        parts.append(JointNormal(shown, _starting_value, conditional))
+    if plan["independent"]:
+        shown = _showing(model, set(plan["independent"]))
+        parts.append(AutoNormal(shown, init_loc_fn=_starting_value))
+    return combine_guides(*parts)
 
 
 def has_moving_support(site: Site) -> bool:

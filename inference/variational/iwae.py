@@ -58,7 +58,9 @@ class _Bound:
         self._scale(plain)
         self.vectorised = particles > 1 and self._broadcasts(batch, plain)
         self.doubly = self._can_reparameterise_twice(batch, plain)
-        self.single_pass = self.doubly and _is_one_layer(pair, batch, plain)
+        # Two passes compile to one, but on torch they would run a network twice.
+        has_network = bool(pair.parameters.layer_weights())
+        self.single_pass = self.doubly and has_network and _is_one_layer(pair, batch, plain)
 
     def loss(self, batch: Batch) -> Tensor:
         # A compiled step, whose weight is a tensor, would not see the single pass's hooks.
@@ -249,7 +251,7 @@ def _is_one_layer(pair: Pair, batch: Batch, plain: Draw) -> bool:
     if not all(map(is_random, pair.first_run[1].sites.values())):
         return False
     with pair.on(batch):
-        return plain.values().keys() <= unread_draws(pair.given_guide, batch.args, batch.kwargs)
+        return plain.values().keys() <= unread_draws(pair.guide, batch.args, batch.kwargs)
 
 
 def _has_fixed_support(site: Site) -> bool:

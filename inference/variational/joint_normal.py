@@ -1,29 +1,140 @@
-"""A full-covariance normal guide whose factor the optimiser can step in."""
+"""Normal guides with a full covariance, whose factor the optimiser can step in."""
 
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any
 
+import pyro
 import pyro.distributions as dist
 import torch
+from pyro.distributions.util import sum_rightmost
 from pyro.infer.autoguide import AutoContinuous
+from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
+from torch.distributions import biject_to
+
+from inference.variational.adapters import latents_only, without_discrete
+from inference.variational.sites import Site
 
 INITIAL_SCALE = 0.1
 
 
 class JointNormal(AutoContinuous):
-    """N(loc, L L^T) in unconstrained space. ``factor`` is L with its diagonal in log space."""
+    """N(loc, L L^T) in unconstrained space. ``factor`` is L with its diagonal in log space.
+
+    The sites named in ``conditional`` are independent given the others, with means that are
+    linear in them (Tan and Nott 2018). That keeps the link between a hierarchy and its groups,
+    at a cost linear in the number of groups.
+    """
+
+    def __init__(
+        self, model: Callable, init_loc_fn: Callable, conditional: Collection[str] = ()
+    ) -> None:
+        super().__init__(model, init_loc_fn)
+        self.conditional = frozenset(conditional)
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         super()._setup_prototype(*args, **kwargs)
-        loc = self._init_loc()
+        start, shapes = self._init_loc(), self._unconstrained_shapes
+        self._parts = [(name in self.conditional, shape.numel()) for name, shape in shapes.items()]
+        apart = torch.cat([torch.full((size,), flag) for flag, size in self._parts])
+        loc, other = start[~apart], start[apart]
         self.loc = nn.Parameter(loc)
         self.factor = nn.Parameter(torch.full_like(loc, INITIAL_SCALE).log().diag())
+        if self.conditional:
+            self.conditional_loc = nn.Parameter(other)
+            self.conditional_log_scale = nn.Parameter(torch.full_like(other, INITIAL_SCALE).log())
+            self.slopes = nn.Parameter(other.new_zeros(len(other), len(loc)))
 
-    def get_posterior(self, *args: Any, **kwargs: Any) -> Any:
-        return dist.MultivariateNormal(self.loc, scale_tril=to_cholesky(self.factor))
+    def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
+        name, auxiliary = f"_{self._pyro_name}_latent", {"is_auxiliary": True}
+        loc, cholesky = self.loc, to_cholesky(self.factor)
+        joint = pyro.sample(
+            name, dist.MultivariateNormal(loc, scale_tril=cholesky), infer=auxiliary
+        )
+        if not self.conditional:
+            return joint
+        noise = torch.linalg.solve_triangular(cholesky, (joint - loc)[..., None], upper=False)
+        scale = self.conditional_log_scale.exp()
+        mean = self.conditional_loc + scale * (noise[..., 0] @ self._slopes().T)
+        others = pyro.sample(f"{name}_given", dist.Normal(mean, scale).to_event(1), infer=auxiliary)
+        return self._in_site_order(joint, others)
+
+    def _slopes(self) -> Tensor:
+        """In units of both sds, and damped, since the noise of a row's steps adds up."""
+        return self.slopes / self.slopes.shape[1] ** 0.5
+
+    def _in_site_order(self, joint: Tensor, others: Tensor) -> Tensor:
+        pieces = {
+            flag: iter(whole.split([size for f, size in self._parts if f == flag], -1))
+            for flag, whole in ((False, joint), (True, others))
+        }
+        return torch.cat([next(pieces[flag]) for flag, _ in self._parts], -1)
 
     def _loc_scale(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        return self.loc, to_cholesky(self.factor).norm(dim=-1)
+        loc, scale = self.loc, to_cholesky(self.factor).norm(dim=-1)
+        if not self.conditional:
+            return loc, scale
+        others = self.conditional_log_scale.exp() * (1 + self._slopes().square().sum(-1)).sqrt()
+        return self._in_site_order(loc, self.conditional_loc), self._in_site_order(scale, others)
+
+
+class MovingJointNormal(JointNormal):
+    """The same for all of a model's continuous latents, when bounds depend on other latents.
+
+    It runs the model up to its last latent, to map each draw into the bounds that hold then.
+    """
+
+    def __init__(
+        self, model: Callable, init_loc_fn: Callable, conditional: Collection[str] = ()
+    ) -> None:
+        super().__init__(model, init_loc_fn, conditional)
+        self._followed = (model,)  # in a tuple, so that a module does not become a part of this
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        if self.prototype_trace is None:
+            self._setup_prototype(*args, **kwargs)
+        return self._constrained(self.sample_latent(), args, kwargs)
+
+    @torch.no_grad()
+    def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """The latents at the centre of the normal. It takes the model's arguments."""
+        return self._constrained(self._loc_scale()[0], args, kwargs)
+
+    def quantiles(self, quantiles: Any, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError("Bounds that move have no fixed quantiles. Use fit.sample.")
+
+    def _constrained(self, latent: Tensor, args: tuple, kwargs: dict) -> dict[str, Tensor]:
+        placing = _Placing({site["name"]: free for site, free in self._unpack_latent(latent)})
+        with suppress(_AllPlaced), placing:
+            latents_only(without_discrete(self._followed[0]))(*args, **kwargs)
+        return placing.values
+
+
+class _AllPlaced(Exception):
+    pass
+
+
+class _Placing(Messenger):
+    def __init__(self, free: dict[str, Tensor]) -> None:
+        self.free = free
+        self.values: dict[str, Tensor] = {}
+
+    def _process_message(self, msg: Site) -> None:
+        if len(self.values) == len(self.free):
+            raise _AllPlaced
+        if msg["type"] != "sample" or msg["name"] not in self.free:
+            return
+        prior, free = msg["fn"], self.free[msg["name"]]
+        transform = biject_to(prior.support)
+        value = self.values[msg["name"]] = transform(free)
+        jacobian = transform.log_abs_det_jacobian(free, value)
+        jacobian = sum_rightmost(jacobian, jacobian.dim() - value.dim() + prior.event_dim)
+        msg["fn"] = dist.Delta(value, -jacobian, prior.event_dim)
+
+    def _pyro_post_sample(self, msg: Site) -> None:
+        if msg["name"] in self.values:
+            self.values[msg["name"]] = msg["value"]
 
 
 def to_cholesky(factor: Tensor) -> Tensor:

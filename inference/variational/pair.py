@@ -6,17 +6,18 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.infer.autoguide import AutoGuide
+from pyro.infer.autoguide import AutoDiscreteParallel, AutoGuide, AutoGuideList
 
 from inference.program import Inspection, Repairs, evaluation_mode, inspect_model, prepare_arguments
 from inference.program.scopes import model_scope
-from inference.variational import guide_checks
+from inference.variational import adapters, guide_checks
 from inference.variational.guides import (
     autoguides,
     automatic_guide,
+    messenger_guides,
     plan_automatic_guide,
-    starting_flat_priors,
 )
+from inference.variational.joint_normal import MovingJointNormal
 from inference.variational.parameters import Parameters
 from inference.variational.rows import Batch, Rows, declared_plates, resized_plates, with_rows
 from inference.variational.sites import (
@@ -24,6 +25,7 @@ from inference.variational.sites import (
     Recorder,
     SetValues,
     Sites,
+    latents,
     record,
     runs_model,
     split_run,
@@ -146,6 +148,7 @@ class Pair:
         self.shared_masks: list[tuple[str, str]] = []
         with self.scope():
             self.create_parameters(batch)
+            self._adapt_messengers(batch, prior.sites, repairs)
             if not self.guide_runs_model:
                 self._chosen_by_model = self.plates_with_given_rows(batch)
             self._prime_autoguides(batch, repairs)
@@ -197,7 +200,9 @@ class Pair:
         return next((size for size in sizes if size and size > 0), None)
 
     def _is_hand_written(self) -> bool:
-        return self.given_guide is not None and not (self.autoguides or self.guide_runs_model)
+        return self.given_guide is not None and not (
+            self.autoguides or messenger_guides(self.given_guide)
+        )
 
     def create_parameters(self, batch: Batch) -> None:
         """Run the programs that make their own parameters. Autoguides wait for the checks."""
@@ -217,12 +222,27 @@ class Pair:
         return {name: tensor.shape for name, tensor in scratch.unconstrained.items()}
 
     def _repaired_guide(self, batch: Batch, repairs: Any) -> Callable:
-        if self.guide_runs_model:
+        if messenger_guides(self.given_guide) or isinstance(self.given_guide, MovingJointNormal):
             return repairs(self.given_guide)
         if not self._is_hand_written():
             return self.given_guide
         guide = with_rows(self.given_guide, batch)
         return inspect_model(guide, *batch[:2], dtype=self.dtype).repairs(self.given_guide)
+
+    def _adapt_messengers(self, batch: Batch, prior: Sites, repairs: Any) -> None:
+        """Start the guides that run a model. That run stands for ours only if it has every site."""
+        for messenger in messenger_guides(self.given_guide):
+            adapters.suit_to_priors(messenger, prior)
+            plain = repairs(adapters.as_plain_guide(messenger))
+            with adapters.starting_safely(messenger), torch.no_grad():
+                drawn = record(with_rows(plain, batch), *batch[:2]).sites
+            if runs_model(self.given_guide):
+                lacking = latents(prior).keys() - drawn.keys()
+                own_model = messenger.model == self.given_model
+                hides = any(adapters.is_discrete_latent(prior[name]) for name in lacking)
+                self.guide_runs_model = own_model and not hides
+                if not self.guide_runs_model:
+                    self.guide = repairs(adapters.as_plain_guide(self.given_guide))
 
     def _prime_autoguides(self, batch: Batch, repairs: Any) -> None:
         """Autoguides hide their first run of the model from outer handlers, so wrap the model."""
@@ -231,8 +251,10 @@ class Pair:
         starts = ExitStack()
         try:
             for guide in fresh:
-                starts.enter_context(starting_flat_priors(guide))
-                guide._model = (with_rows(repairs(guide.model), batch),)
+                starts.enter_context(adapters.starting_safely(guide))
+                model = with_rows(repairs(adapters.with_flat_priors(guide.model)), batch)
+                takes_discrete = isinstance(guide, AutoDiscreteParallel | AutoGuideList)
+                guide._model = (model if takes_discrete else adapters.without_discrete(model),)
             if fresh:
                 with torch.enable_grad(), self.on(batch):
                     self.guide(*batch.args, **batch.kwargs)

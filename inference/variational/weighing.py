@@ -13,7 +13,11 @@ from inference.program import elbo_scope, map_draws, seeded
 from inference.variational.batch_checks import check_split
 from inference.variational.batches import Slices, choose_batches, cover, lengths
 from inference.variational.diagnosis import Weights
-from inference.variational.drawing import draws_with_torch_alone, prepare_trained
+from inference.variational.drawing import (
+    draws_with_torch_alone,
+    explaining_rounding,
+    prepare_trained,
+)
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch
 from inference.variational.sites import SetValues, frame_of, is_point_mass, latents
@@ -23,7 +27,7 @@ ROWS = 100  # how many are examined when each row has a weight of its own
 
 
 def draw_weights(pair: Pair, whole: Batch, draws: int, seed: int | None) -> Weights:
-    with pair.evaluating(), torch.no_grad(), elbo_scope(False):
+    with pair.evaluating(), torch.no_grad(), elbo_scope(False), explaining_rounding(pair):
         with seeded(0):
             batch, weigher = _prepare(pair, whole)
         with pair.scope(), seeded(seed):

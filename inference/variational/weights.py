@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from pyro import poutine
+from pyro.poutine.enum_messenger import EnumMessenger
 from torch import Tensor
 
 from inference.program.elimination import Elimination, Factor, Variable
@@ -61,6 +61,13 @@ def own_scale(site: Site) -> Any:
     return site["scale"] * math.prod(f.size / f.full_size for f in subsampled_plates(site))
 
 
+class _Enumerate(EnumMessenger):
+    def _pyro_post_sample(self, msg: Site) -> None:
+        """Pyro reads the value's shape through ``.data``, which vmap forbids."""
+        shape_only: Site = {**msg, "value": torch.empty(msg["value"].shape, device="meta")}
+        super()._pyro_post_sample(shape_only)
+
+
 class Weigher:
     """Runs a prepared pair for its weights, with the latents that the guide lacks summed out.
 
@@ -99,7 +106,7 @@ class Weigher:
         return values.reshape(*values.shape[:2], -1).sum(-1)
 
     def _model(self, dims: int) -> Callable:
-        return self.pair.model if self._marked is None else poutine.enum(self._marked, -1 - dims)
+        return self.pair.model if self._marked is None else _Enumerate(-1 - dims)(self._marked)
 
     def _model_densities(self, run: Recorder, dims: int) -> list[Density]:
         densities, variables, factors = [], {}, []
@@ -111,8 +118,14 @@ class Weigher:
             if name in self.pair.summed_out:
                 axis = site["infer"]["_enumerate_dim"]
                 owners[axis] = name
-                shape = _padded(table, dims).shape[max(table.dim() - dims, 0) :]
-                variables[name] = Variable(name, table.shape[axis], tuple(shape))
+                # A plate that is opened outside the enumeration does not expand the site.
+                sizes = {f.dim: f.size for f in site["cond_indep_stack"] if f.vectorized}
+                table = table.expand(
+                    [max(n, sizes.get(d, 1)) for d, n in enumerate(table.shape, -table.dim())]
+                )
+                variables[name] = Variable(
+                    name, table.shape[axis], table.shape[table.dim() - dims :]
+                )
             else:
                 table = masked(table, site)
             axes = [

@@ -40,7 +40,7 @@ def test_a_few_distinct_weights_have_no_heavy_tail():
 @pytest.mark.parametrize(("slope", "settled"), [(0, True), (-0.02, False), (0.02, False)])
 def test_a_trend_is_told_from_noise(slope, settled):
     losses = 100 + slope * np.arange(2000) + np.random.default_rng(0).normal(0, 5, 2000)
-    verdict = diagnose(losses, False, Weights(missing="none"))
+    verdict = diagnose(losses, Weights(missing="none"))
     assert verdict.settled is settled and bool(verdict.advice) is not settled
 
 

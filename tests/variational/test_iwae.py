@@ -66,8 +66,16 @@ def test_rows_that_a_model_couples_share_their_weights():
     assert value.item() == pytest.approx(-evidence.item(), abs=0.06)
 
 
+NETWORK = torch.nn.Linear(1, 1)
+
+
 def one_layer(a, b):
     return {"z": lambda drawn: dist.Normal(a, b)}
+
+
+def with_a_network(a, b):
+    pyro.module("network", NETWORK)  # which leads to the single pass
+    return one_layer(a, b)
 
 
 def two_layers(a, b):
@@ -93,7 +101,9 @@ START = {"a": 0.3, "b": 0.8, "c": 1.2}
 
 
 @pytest.mark.parametrize("vectorised", [True, False])
-@pytest.mark.parametrize("layers", [one_layer, two_layers, moving_edges, transformed])
+@pytest.mark.parametrize(
+    "layers", [one_layer, with_a_network, two_layers, moving_edges, transformed]
+)
 def test_the_gradient_has_the_expectation_of_the_plain_one(layers, vectorised):
     rows, particles = 100_000, 3
 
@@ -119,6 +129,7 @@ def test_the_gradient_has_the_expectation_of_the_plain_one(layers, vectorised):
 
     plain = torch.tensor([*START.values()])[:, None].repeat(1, rows).requires_grad_()
     drawn, log_q = {}, 0.0
+    layers = one_layer if layers is with_a_network else layers
     with inference.program.seeded(1):
         for name, make in layers(*plain[:2, None].expand(2, particles, rows)).items():
             drawn[name] = (
@@ -160,14 +171,21 @@ def test_a_discrete_draw_has_the_gradient_of_the_exact_bound():
 
 
 def test_latents_that_the_guide_lacks_are_summed_out_row_by_row():
+    runs = []
+
     def mixture(y):
+        runs.append(None)
         with pyro.plate("data", len(y)):
             side = pyro.sample("side", dist.Bernoulli(0.3))
             pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(side, 1.0)), 1.0), obs=y)
 
     parts = dist.Normal(torch.tensor([[0.0], [1.0]]), 2**0.5).log_prob(Y).exp()
     evidence = (0.7 * parts[0] + 0.3 * parts[1]).log().sum()
-    value = inference.IWAE(mixture, amortised, 5000)(Y, seed=0)
+    loss = inference.IWAE(mixture, amortised, 5000)
+    loss(Y, seed=1)
+    runs.clear()
+    value = loss(Y, seed=0)
+    assert len(runs) == 1
     assert value.item() == pytest.approx(-evidence.item(), abs=0.4)
 
 
