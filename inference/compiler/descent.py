@@ -1,6 +1,7 @@
 """Stochastic gradient descent as native code: loss, gradient and update, step after step."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -24,6 +25,8 @@ from inference.compiler.record import ReplayNoise, record_in_place
 
 # Noise is drawn this many numbers at a time, so that it is still in cache when it is read.
 _NOISE_AT_ONCE = 1 << 15
+# Python handles Ctrl-C only between calls of native code.
+_SECONDS_AT_ONCE = 0.1
 # Torch works in the parameters' dtype, where a sum over rows may lose half of the digits.
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-2}
 
@@ -67,6 +70,8 @@ class Descent:
         self._parameters, self._tensors, self._inputs = parameters, [*parameters, *state], inputs
         if any(t.device.type != "cpu" or t.dtype not in _TOLERANCES for t in self._tensors):
             raise Unsupported("a parameter is not float32 or float64 on the CPU")
+        if len({p.untyped_storage().data_ptr() for p in parameters}) < len(parameters):
+            raise Unsupported("two parameters share their memory")
         before = _flat(self._tensors)
         self._buffers = [torch.from_numpy(aligned_zeros(len(before))) for _ in range(2)]
         try:
@@ -74,6 +79,7 @@ class Descent:
         finally:
             _load(self._tensors, before)
         self._workspace = self._code.new_workspace()
+        self._steps_at_once = 1
 
     def _compile(self) -> MachineCode:
         def flat_placeholder(tensors: Sequence[Tensor]) -> tuple[Node, list[Node]]:
@@ -86,7 +92,12 @@ class Descent:
         given = dict(zip([*self._tensors, *self._inputs], old_parts + input_parts, strict=True))
         # Each parameter is a placeholder of its own until it has its gradient.
         free = {tensor: g.placeholder(tuple(tensor.shape)) for tensor in self._parameters}
-        recording = record_in_place(lambda: {"loss": self._loss()}, given | free, with_noise=True)
+        names = {f"parameter {k}": tensor for k, tensor in enumerate(self._parameters)}
+        recording = record_in_place(
+            lambda: {"loss": self._loss(), **names}, given | free, with_noise=True
+        )
+        if any(recording.outputs.get(k, free[t]) is not free[t] for k, t in names.items()):
+            raise Unsupported("the loss writes to a parameter")
         self._noise_size = sum(draw.size for draw in recording.noise)
         noise = g.placeholder((max(self._noise_size, 1),))
         value, violations, failed_guards = prepare(
@@ -157,7 +168,7 @@ class Descent:
             for start in range(0, len(inputs), at_once):
                 rows = inputs[start : start + at_once]
                 noise = self._draw_noise(len(rows))
-                done = self._repeat(rows, noise, values[start:])
+                done = self._repeat_briefly(rows, noise, values[start:])
                 if done < len(rows):
                     return values[: start + done].numpy(), noise[done]
         finally:
@@ -167,6 +178,19 @@ class Descent:
     def _draw_noise(self, steps: int) -> Tensor:
         # Only torch's float32 generator is vectorised, and gradient noise needs no more digits.
         return torch.randn(steps, self._noise_size, dtype=torch.float32).double()
+
+    def _repeat_briefly(self, inputs: Tensor, noise: Tensor, values: Tensor) -> int:
+        done = 0
+        while done < len(inputs):
+            end, start = min(done + self._steps_at_once, len(inputs)), time.perf_counter()
+            count = self._repeat(inputs[done:end], noise[done:end], values[done:end])
+            self._steps_at_once = math.ceil(
+                max(count, 1) * _SECONDS_AT_ONCE / (time.perf_counter() - start + 1e-6)
+            )
+            done += count
+            if done < end:
+                break
+        return done
 
     def _repeat(self, inputs: Tensor, noise: Tensor, values: Tensor) -> int:
         inputs = inputs.double().contiguous()

@@ -13,12 +13,15 @@ from inference.variational.adam import Adam
 from inference.variational.batches import Data, Slices, Whole
 from inference.variational.rows import Batch
 from inference.variational.schedule import Controls
+from inference.variational.side_effects import Snapshot, buffers_restored, reaches_outside
 from inference.variational.torch_steps import TorchSteps
 
 # Beyond this many weights, torch's float32 matrix products outrun the compiled float64 ones.
 LARGEST_NETWORK = 20_000
 # Compiling costs about as much as this many steps on torch.
 FEWEST_STEPS = 20
+# A program may fill caches, or check itself, on its first few calls.
+WARM_UP_CALLS = 4
 
 
 class NativeSteps:
@@ -29,6 +32,19 @@ class NativeSteps:
         # The inputs of the compiled step. Rows are numbered only if there are batches.
         rate_factor, kl_weight = (torch.ones((), dtype=torch.float64) for _ in range(2))
         rows = torch.arange(data.size if isinstance(data, Slices) else 0)
+        pair, whole = steps.pair, data.whole
+        self._parameters = list(steps.parameters)
+        roots = [pair.given_model, pair.given_guide, whole.args, whole.kwargs]
+        stores = pair.parameters.unconstrained, pair.parameters.baselines
+        self._snapshot = Snapshot([*roots, *stores], self._parameters)
+        for _ in range(WARM_UP_CALLS):
+            if reaches_outside(lambda: steps.loss(data.first_batch())):
+                raise self._compiler.Unsupported("the programs depend on more than their inputs")
+            if not self._is_stale():
+                break
+            self._snapshot.renew()
+        else:
+            raise self._compiler.Unsupported("the programs change from call to call")
 
         def update(gradients: list[Tensor]) -> None:
             for kept, parameter in zip(steps.last_finite, steps.parameters, strict=True):
@@ -47,7 +63,13 @@ class NativeSteps:
             [rate_factor, kl_weight, rows],
         )
         self._descent.check(self._inputs(Controls(np.array([1.0, 0.5]), np.array([0.5, 1.0]))))
-        self.interruptions = 0
+        if self._is_stale():
+            raise self._compiler.Unsupported("the programs change from call to call")
+        self.interruptions: float = 0
+
+    def _is_stale(self) -> bool:
+        hooked = (p._backward_hooks or p._post_accumulate_grad_hooks for p in self._parameters)
+        return any(hooked) or self._snapshot.is_stale()
 
     def _batch(self, rows: Tensor) -> Batch:
         return self._data.take(rows) if isinstance(self._data, Slices) else self._data.first_batch()
@@ -70,34 +92,33 @@ class NativeSteps:
         self.interruptions += 1
         fit, failed = self._steps.fit, len(losses)
         fit.losses = np.concatenate([fit.losses, losses])
+        self._snapshot.renew()
         with self._compiler.ReplayNoise(noise):
             batch = self._batch(inputs[failed, 2:].long())
             last = self._steps.advance(Controls(*(x[failed:] for x in controls)), batch)
+        if self._is_stale():  # the other branch made a parameter, or changed the programs
+            self.interruptions = math.inf
         return np.concatenate([losses, last])
 
 
 def compile_steps(steps: TorchSteps, data: Data, count: int) -> NativeSteps | None:
     """Native steps in place of ``count`` of torch's, if they are possible and worth it."""
     parameters, adam = steps.pair.parameters, steps.optimizer
+    model_run, _ = steps.pair.first_run
     network = parameters.layer_weights().intersection(steps.parameters)
     if (
         count < FEWEST_STEPS
         or not (isinstance(data, Whole | Slices) and isinstance(adam, Adam))
         or sum(weight.numel() for weight in network) > LARGEST_NETWORK
+        # The compiler would refuse sparse data, but only after copying every parameter many times.
+        or any(getattr(site["value"], "is_sparse_csr", False) for site in model_run.sites.values())
     ):
         return None
-    # A module that updates its own buffers, as BatchNorm does, must really run at each step.
-    buffers = parameters.buffers()
-    before = [buffer.clone() for buffer in buffers]
-    native = None
     # The checks must not move the run's own random stream.
     with (
         suppress(collector.load("inference.compiler").Unsupported, ValueError, RuntimeError),
         seeded(0),
+        buffers_restored(parameters.modules.values()),
     ):
-        native = NativeSteps(steps, data, adam)
-    for buffer, old in zip(buffers, before, strict=True):
-        if not torch.equal(buffer, old):
-            native = None
-            buffer.copy_(old)
-    return native
+        return NativeSteps(steps, data, adam)
+    return None
