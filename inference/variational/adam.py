@@ -78,6 +78,9 @@ class Adam:
         """Every tensor that an update changes, the parameters aside."""
         return [tensor for part in self._parts() for tensor in part.state()]
 
+    def describe(self) -> str:
+        return "the default"
+
     def end_window(self, loss: float) -> None:
         """Its rates follow only the factor that it is given."""
 

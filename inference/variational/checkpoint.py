@@ -1,7 +1,9 @@
 """Saving a run as it goes. A checkpoint is a saved fit that also holds the state of training."""
 
+import glob
 import math
 import os
+import shutil
 import time
 import warnings
 from pathlib import Path
@@ -18,6 +20,14 @@ SECONDS_BETWEEN_SAVES = 5.0
 MOST_TIME_SAVING = 0.05  # as a share of the run
 
 
+def _remove_drafts(path: Path) -> None:
+    """A process that is killed while it saves leaves the folder in which it was writing."""
+    for folder in path.parent.glob(f".{glob.escape(path.name)}.{'[a-z0-9_]' * 8}/"):
+        names = [file.name for file in folder.glob("*")]
+        if all(name == path.name or name.startswith(".tmp") for name in names):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 class Checkpoint:
     """The file at ``path``, for the run that ``settings`` describe. Only a ``writer`` saves."""
 
@@ -25,14 +35,20 @@ class Checkpoint:
         check_writable(path)
         self.path, self._settings = Path(path), settings
         self._next_save = -math.inf if writer else math.inf
+        if writer:
+            _remove_drafts(self.path)
         self._saved = read_fit(path) if self.path.exists() else None
-        if self._saved is None:
-            return
-        if "training" not in self._saved[0]:
+        if self._saved and "training" not in self._saved[0]:
             raise ValueError(f"{path} is a saved fit, not a checkpoint. Choose another path.")
-        for name, value in rebuild(self._saved[0]["training"], self._saved[1])["settings"].items():
-            if settings.get(name) != value:
-                raise self.refusal(f"its {name} differs")
+
+    def require(self, settings: dict[str, Any]) -> None:
+        """Add to the run's settings, and refuse a file that was written under others."""
+        self._settings = {**self._settings, **settings}
+        if self._saved:
+            description, tensors = self._saved
+            for name, value in rebuild(description["training"], tensors)["settings"].items():
+                if self._settings.get(name) != value:
+                    raise self.refusal(f"its {name} differs")
 
     def refusal(self, reason: str) -> ModelError:
         return ModelError(

@@ -25,6 +25,9 @@ class Optimizer(Protocol):
     def end_window(self, loss: float) -> None:
         """Hear the validation loss, or else the mean loss of the latest window of steps."""
 
+    def describe(self) -> str:
+        """Its kind and options, which loading a state would silently replace."""
+
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any) -> None: ...
@@ -42,6 +45,10 @@ def wrap_optimizer(optimizer: Any, scheduler: Any, lr: float | None) -> Optimize
     if scheduler is not None:
         raise ValueError("Give one of Pyro's schedulers as the optimizer, and leave out scheduler.")
     return _PyroOptimizer(optimizer)
+
+
+def _numbers(options: dict[str, Any]) -> list[tuple[str, Any]]:
+    return sorted(item for item in options.items() if isinstance(item[1], int | float | tuple))
 
 
 class _TorchOptimizer:
@@ -80,6 +87,10 @@ class _TorchOptimizer:
         if isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step(loss)
 
+    def describe(self) -> str:
+        kinds = [type(part).__name__ for part in (self.optimizer, self.scheduler)]
+        return f"{kinds} {_numbers(self.optimizer.defaults)}"
+
     def state_dict(self) -> Any:
         return [part.state_dict() for part in (self.optimizer, self.scheduler) if part]
 
@@ -112,6 +123,12 @@ class _PyroOptimizer:
     def end_window(self, loss: float) -> None:
         if self.on_plateau:
             self.optimizer.step(loss)
+
+    def describe(self) -> str:
+        pyro_options = vars(self.optimizer)
+        kinds = [getattr(value, "__name__", "") for value in pyro_options.values()]
+        options = [pyro_options.get(name) for name in ("pt_optim_args", "pt_clip_args", "kwargs")]
+        return f"{kinds} {[_numbers(o) for o in options if isinstance(o, dict)]}"
 
     def state_dict(self) -> Any:
         return self.optimizer.get_state()

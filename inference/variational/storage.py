@@ -62,12 +62,16 @@ def _checksum(text: str, tensors: dict[str, Tensor]) -> str:
     """Safetensors notices a cut-off file, but not changed bytes."""
     checksum = zlib.crc32(text.encode())
     for key in sorted(tensors):
-        checksum = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, checksum)
+        tensor = tensors[key]
+        checksum = zlib.crc32(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode(), checksum)
+        checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
     return str(checksum)
 
 
 def read_fit(path: str | os.PathLike) -> tuple[dict, dict[str, Tensor]]:
     """The description and the tensors that it refers to."""
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"{path} is a folder. Give the file that fit.save wrote.")
     try:
         with safe_open(os.fspath(path), framework="pt") as file:
             header = file.metadata() or {}

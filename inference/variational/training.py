@@ -30,6 +30,7 @@ from inference.variational.schedule import (
     Plateaus,
     annealed_rates,
 )
+from inference.variational.side_effects import buffers_restored
 from inference.variational.stream import BatchStream
 from inference.variational.torch_steps import TorchSteps
 
@@ -64,9 +65,7 @@ class Training:
 
     def run(self, progress: bool) -> None:
         self._prepare()
-        done = (
-            self._resume(self.checkpoint) if self.checkpoint and self.checkpoint.exists else False
-        )
+        done = self.checkpoint is not None and self._resume(self.checkpoint)
         step, history = len(self.fit.losses), np.empty(self._limit)
         history[:step] = self.fit.losses
         hidden = not progress or bool(self.team and self.team.rank)
@@ -84,6 +83,8 @@ class Training:
                 if self.checkpoint and self.checkpoint.is_due(done or step == self._limit):
                     self.checkpoint.save(self.fit, self._state_dict(settled))
         self._early_stopping.restore()
+        if self.team and self.checkpoint:
+            self.team.any(False)  # no process may read the file before the last save is done
         if self.steps is None and not done:
             warnings.warn(
                 f"The loss was still falling after {step:,} steps. Standardise the data, "
@@ -170,8 +171,17 @@ class Training:
         """A loss with fixed noise, which tells one model from another. A loader may shuffle."""
         if isinstance(self.data, Loaded):
             return 0.0
-        with torch.no_grad(), seeded(0), self.pair.evaluating():
+        modules = self.pair.parameters.modules.values()
+        with torch.no_grad(), seeded(0), self.pair.evaluating(), buffers_restored(modules):
             return self.loss(self.data.first_batch()).item()
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "optimizer or scheduler": self.optimizer.describe(),
+            "annealing": self.kl_steps,
+            "use of validation": self.validate is not None,
+            "set of callbacks with a state": [type(c).__name__ for c in self._stateful_callbacks()],
+        }
 
     def _state_dict(self, settled: bool) -> dict[str, Any]:
         return {
@@ -186,6 +196,11 @@ class Training:
 
     def _resume(self, checkpoint: Checkpoint) -> bool:
         """Take the first step again, which builds all that the saved state then overwrites."""
+        if self.team and self.team.any(checkpoint.exists) and self.team.any(not checkpoint.exists):
+            raise ValueError(f"Only some processes see {checkpoint.path}. Use a shared folder.")
+        checkpoint.require(self._options())
+        if not checkpoint.exists:
+            return False
         self._advance(0)
         self._compile()
         state = checkpoint.restore(self.fit)
@@ -195,10 +210,10 @@ class Training:
             self._native.interruptions = state["interruptions"]
         elif len(self.fit.losses) > 1:
             self._native = None
-        for callback, saved in zip(self._stateful_callbacks(), state["callbacks"], strict=False):
+        for callback, saved in zip(self._stateful_callbacks(), state["callbacks"], strict=True):
             callback.load_state_dict(saved)
         is_first = not (self.team and self.team.rank)
-        if is_first and not math.isclose(self._probe(), state["probe"], rel_tol=1e-4, abs_tol=1e-4):
+        if is_first and not np.isclose(self._probe(), state["probe"], 1e-4, 1e-4, equal_nan=True):
             raise checkpoint.refusal("the model, guide or objective gives another loss")
         self._torch.load_state_dict(state["steps"])
         self._plateaus.load_state_dict(state["plateaus"], self._torch.parameters)

@@ -18,7 +18,9 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 import inference
+from inference.files import replacing
 from inference.variational import checkpoint
+from pyro_models import BayesianNeuralNetwork, layers
 
 ROOT = Path(__file__).parents[2]
 Y = 3 + 2 * torch.randn(61, generator=torch.Generator().manual_seed(0))
@@ -45,6 +47,36 @@ def coin_guide(y):
     pyro.sample("z", dist.Bernoulli(logits=pyro.param("logit", torch.zeros(()))))
 
 
+class Tempered(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, y):
+        self.calls += 1
+        shared_mean(y * (self.calls / 100).clamp(max=1))
+
+
+class Branching(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("edge", torch.tensor(3.1))
+
+    def forward(self):
+        z = pyro.sample("z", dist.Normal(0.0, 1.0))
+        if z > self.edge:
+            pyro.factor("wall", self.edge - z)
+
+
+def normalised_network():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        parts = layers.LinearFlipout(1, 3), torch.nn.BatchNorm1d(3), layers.LinearFlipout(3, 1)
+        net = BayesianNeuralNetwork(torch.nn.Sequential(*parts))
+    options = {"steps": 30, "batch_size": 8, "callbacks": [layers.KLAnnealing(net, 20)]}
+    return net.model, net.guide, (Y[:, None], Y), options
+
+
 def loader():
     return DataLoader(TensorDataset(Y), 7, shuffle=True, generator=torch.Generator().manual_seed(1))
 
@@ -65,6 +97,9 @@ RUNS = {
     "loader": lambda: (shared_mean, None, (), {"steps": 40, "loader": loader()}),
     "scheduler": lambda: (shared_mean, None, (Y,), {"steps": 40, "batch_size": 8, **scheduled()}),
     "pyro_scheduler": lambda: (shared_mean, None, (Y,), {"steps": 40, **pyro_scheduled()}),
+    "counter": lambda: (Tempered(), None, (Y,), {"steps": 40}),
+    "native_branch": lambda: (Branching(), None, (), {"steps": 9000}),
+    "batch_norm": normalised_network,
     "score_function": lambda: (coin, coin_guide, (Y,), {"steps": 40}),
 }
 
@@ -87,7 +122,7 @@ def assert_same(found, expected):
 def test_a_run_broken_again_and_again_ends_as_an_unbroken_one(name, tmp_path, monkeypatch):
     expected, path = run(name), tmp_path / "run.safetensors"
     chances, write = itertools.count(1), checkpoint.write_with_state
-    period = 3 if name == "native" else 11
+    period = 3 if name.startswith("native") else 11
 
     def save(self, fit, state):
         write(fit, self.path, {**state, "settings": self._settings})
@@ -128,7 +163,13 @@ def test_a_killed_process_resumes_in_another(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda b: b[:-9], lambda b: b[:-9] + b"\x55" * 9, lambda b: b""]
+    "damage",
+    [
+        lambda b: b[:-9],
+        lambda b: b[:-9] + b"\x55" * 9,
+        lambda b: b"",
+        lambda b: b.replace(b'"F32"', b'"I32"', 1),
+    ],
 )
 def test_a_damaged_checkpoint_is_refused_and_left_alone(damage, tmp_path):
     path = tmp_path / "run.safetensors"
@@ -151,6 +192,7 @@ def wider(y):
         (shared_mean, Y + 1, {}, "data differs"),
         (shared_mean, Y, {"lr": 0.5}, "lr differs"),
         (shared_mean, Y, {"steps": 3}, "5 steps already"),
+        (shared_mean, Y, {"validation": (Y[:9],)}, "validation differs"),
         (local_means, Y, {}, "has no"),
         (wider, Y, {}, "another loss"),
     ],
@@ -160,6 +202,31 @@ def test_another_runs_checkpoint_is_refused(model, y, options, reason, tmp_path)
     inference.fit(shared_mean, None, Y, **common)
     with pytest.raises(inference.ModelError, match=reason):
         inference.fit(model, None, y, **{**common, **options})
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (lambda: torch.optim.Adam, lambda: torch.optim.AdamW),
+        (lambda: partial(torch.optim.Adam, lr=0.1), lambda: partial(torch.optim.Adam, lr=0.2)),
+        (lambda: pyro.optim.Adam({"lr": 0.1}), lambda: pyro.optim.Adam({"lr": 0.2})),
+    ],
+)
+def test_another_optimisers_checkpoint_is_refused(first, second, tmp_path):
+    run("torch", optimizer=first(), checkpoint=tmp_path / "run")
+    with pytest.raises(inference.ModelError, match="optimizer or scheduler differs"):
+        run("torch", optimizer=second(), checkpoint=tmp_path / "run")
+
+
+def test_what_killed_saves_leave_behind_is_removed(tmp_path):
+    path, notes = tmp_path / "run[1]", tmp_path / ".run[1].settings" / "notes"
+    notes.parent.mkdir()
+    notes.touch()
+    unfinished = [replacing(path) for _ in range(3)]
+    for save in unfinished:
+        save.__enter__().write_bytes(b"half")
+    run("torch", checkpoint=path)
+    assert set(tmp_path.rglob("*")) == {path, notes, notes.parent}
 
 
 def slope():
@@ -203,8 +270,13 @@ def descents():
 
 WORKER = """
 import os, sys, numpy, pytest, inference
-from tests.variational.test_long_runs import Y, descents, shared_mean
+from tests.variational.test_long_runs import Y, assert_same, descents, run, shared_mean
 numpy.save(f"{sys.argv[1]}/{os.environ['RANK']}.npy", descents())
+path = f"{sys.argv[1]}/run"
+run("torch", checkpoint=path, callbacks=[lambda fit: len(fit.losses) == 11])
+assert_same(run("torch", checkpoint=path), run("torch"))
+with pytest.raises(ValueError, match="Only some processes"):
+    run("torch", checkpoint=path + "-unseen" * int(os.environ["RANK"]))
 with pytest.raises(inference.ModelError, match="different data"):
     inference.fit(shared_mean, None, Y + int(os.environ["RANK"]), steps=1)
 """
