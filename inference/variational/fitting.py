@@ -119,6 +119,7 @@ def fit(
         custom = optimizer is not None or scheduler is not None
         settings = {
             "lr": lr,
+            "seed": None if seed is None else int(seed),
             "batch_size": batch_size,
             "optimizer": custom,
             "stopping rule": (steps, epochs) == (None, None),

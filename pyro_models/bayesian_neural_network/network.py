@@ -95,15 +95,16 @@ class BayesianNeuralNetwork(nn.Module):
         data = self._checked_data(x, y)
         options.setdefault("batch_size", min(128, len(data[0])))
         unused = [part for part in (self.x_scaling, self.y_scaling) if not part.active]
-        given = options.pop("callbacks", ())
-        callbacks = [lambda _: unused.clear(), *([given] if callable(given) else given)]
+        versions = {w: w._version for w in self.parameters() if w.requires_grad}
         try:
             if standardize:
                 self.standardize(x, y)
-            return inference.fit(self.model, self.guide, *data, callbacks=callbacks, **options)
-        finally:
-            for part in unused:  # data that was refused must not set the scale of the next fit
-                part.forget()
+            return inference.fit(self.model, self.guide, *data, **options)
+        except BaseException:
+            if all(weight._version == version for weight, version in versions.items()):
+                for part in unused:  # data that was refused must not set the scale of the next fit
+                    part.forget()
+            raise
 
     def predict(
         self, x: Any, posterior: Any = None, *, draws: int = 200, seed: int | None = None

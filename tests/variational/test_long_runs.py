@@ -191,6 +191,7 @@ def wider(y):
     [
         (shared_mean, Y + 1, {}, "data differs"),
         (shared_mean, Y, {"lr": 0.5}, "lr differs"),
+        (shared_mean, Y, {"seed": 5}, "seed differs"),
         (shared_mean, Y, {"steps": 3}, "5 steps already"),
         (shared_mean, Y, {"validation": (Y[:9],)}, "validation differs"),
         (local_means, Y, {}, "has no"),
