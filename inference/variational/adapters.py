@@ -62,7 +62,7 @@ def as_plain_guide(messenger: Any) -> Callable:
     """A guide that runs a model, as one that only draws its latents."""
 
     def guide(*args: Any, **kwargs: Any) -> Any:
-        given = poutine.messenger.unwrap(messenger)
+        given: Any = poutine.messenger.unwrap(messenger)
         model = given._model
         runnable = _with_hidden_flat_priors(model[0])
         given._model = (without_discrete(runnable) if needs_discrete_hidden(given) else runnable,)
@@ -107,6 +107,13 @@ def _layers(model: Callable) -> tuple[Any, Callable]:
     return None, model
 
 
+class _WithoutLoops(Messenger):
+    """Pyro's messenger guides size a new parameter by its plates, and fail on a Python loop."""
+
+    def _pyro_inspect(self, msg: Site) -> None:
+        msg["cond_indep_stack"] = tuple(f for f in msg["cond_indep_stack"] if f.vectorized)
+
+
 def _is_flat(site: Site) -> bool:
     return isinstance(unwrap(site["fn"]), ImproperUniform)
 
@@ -141,7 +148,8 @@ def starting_safely(guide: Any) -> Iterator[None]:
     given = getattr(holder, field)
     setattr(holder, field, _or_feasible(given))
     try:
-        yield
+        with _WithoutLoops():
+            yield
     finally:
         setattr(holder, field, given)
 

@@ -80,7 +80,12 @@ class ELBO(nn.Module):
             is a call in training mode with gradients on.
     """
 
+    particles: int
+    kl_steps: int
     steps_taken: Tensor
+    pair: Pair
+    programs: nn.ModuleList
+    free: nn.ParameterList
 
     def __init__(
         self, model: Callable, guide: Callable | None, particles: int = 1, kl_steps: int = 0

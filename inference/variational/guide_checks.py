@@ -84,8 +84,8 @@ def check_splittable(guides: list[AutoGuide], plate_sizes: Mapping[str, int]) ->
                     raise ModelError(
                         f"{type(guide).__name__} cannot draw site {name!r} for a batch of the rows "
                         f"of plate {frame.name!r}. Give that site to AutoNormal through "
-                        "combine_guides or, if it is discrete, leave it out; use guide=None; or fit "
-                        "without batches."
+                        "combine_guides or, if it is discrete, leave it out; use guide=None; or "
+                        "fit without batches."
                     )
 
 

@@ -94,7 +94,7 @@ class _Bound:
 
     def _draws(self, batch: Batch, like: list[Draw] | None = None) -> list[Draw]:
         """All the particles, in one run or in one each; given ``like``, at its detached values."""
-        draws = []
+        draws: list[Draw] = []
         for index in range(1 if self.vectorised else self.particles):
             with (
                 _Detached(like[index].values()) if like else nullcontext(),
@@ -134,7 +134,7 @@ class _Bound:
 
     def _single_pass(self, draws: list[Draw], log_weights: Tensor, weights: Tensor) -> Tensor:
         """The same gradient, with the second factor of the weights applied at each draw."""
-        scores = []
+        scores: list[list[Density]] = []
         for draw, own in zip(draws, weights.chunk(len(draws)), strict=True):
             scores.append([])
             for site, _ in draw.proposal:

@@ -47,7 +47,8 @@ class JointNormal(AutoContinuous):
             self.slopes = nn.Parameter(other.new_zeros(len(other), len(loc)))
 
     def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
-        name, auxiliary = f"_{self._pyro_name}_latent", {"is_auxiliary": True}
+        name = f"_{self._pyro_name}_latent"
+        auxiliary: Any = {"is_auxiliary": True}
         loc, cholesky = self.loc, to_cholesky(self.factor)
         joint = pyro.sample(
             name, dist.MultivariateNormal(loc, scale_tril=cholesky), infer=auxiliary

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from pyro.infer.autoguide import AutoContinuous
 from pyro.poutine.messenger import unwrap
 from torch import Tensor, nn
 
@@ -24,17 +25,25 @@ def reachable_modules(program: Any, label: str) -> dict[str, nn.Module]:
 
 
 def layer_weights(modules: Iterable[nn.Module]) -> set[Tensor]:
-    """The parameters of the ``torch.nn`` layers, and their subclasses, within ``modules``."""
-    return {
+    """The parameters of the ``torch.nn`` layers, and their subclasses, within ``modules``.
+
+    The biases of an autoguide's flow are left out: they are its locations and scales.
+    """
+    parts = [module for root in modules for module in root.modules()]
+    flows = (module for module in parts if isinstance(module, AutoContinuous))
+    biases: set[Tensor] = {
+        parameter for flow in flows for parameter in flow.parameters() if parameter.dim() < 2
+    }
+    weights: set[Tensor] = {
         parameter
-        for root in modules
-        for module in root.modules()
+        for module in parts
         if any(
             base.__module__.startswith("torch.nn.modules") and base.__module__ not in _CONTAINERS
             for base in type(module).__mro__
         )
         for parameter in module.parameters(recurse=False)
     }
+    return weights - biases
 
 
 def _innermost(program: Any) -> Any:

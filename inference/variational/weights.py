@@ -190,7 +190,7 @@ class Weigher:
                 inside = sum(self.by_row(d, plate) for d in densities if frame_of(d[0], plate))
                 outside = sum(d[1].sum() for d in densities if not frame_of(d[0], plate))
             outside = torch.as_tensor(outside)
-            slopes = ()
+            slopes: tuple = ()
             if local and outside.requires_grad:
                 slopes = torch.autograd.grad(outside, local, allow_unused=True)
             row_totals = torch.zeros(1, size) if isinstance(inside, int) else inside.detach().cpu()

@@ -125,10 +125,9 @@ def noisy_model(x, y):
     ],
 )
 def test_every_autoguide_trains_in_batches_and_loads_unprimed(make, tmp_path):
-    result = fit(noisy_model, make(noisy_model), X, Y, steps=150, lr=0.05, batch_size=50)
+    result = fit(noisy_model, make(noisy_model), X, Y, steps=1500, batch_size=50)
     draws = result.sample(X, Y, draws=20, seed=1).posterior
-    slow = isinstance(result.guide, auto.AutoIAFNormal)  # a flow needs more steps, in SVI too
-    assert float(draws["w"].mean()) == pytest.approx(MEAN, abs=0.8 if slow else 0.3)
+    assert float(draws["w"].mean()) == pytest.approx(MEAN, abs=0.3)
     result.save(tmp_path / "fit")
     loaded = inference.load(tmp_path / "fit", noisy_model, make(noisy_model))
     np.testing.assert_array_equal(loaded.losses, result.losses)

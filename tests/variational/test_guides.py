@@ -64,6 +64,12 @@ def test_the_automatic_guide_takes_a_flat_prior_beside_local_latents():
     assert draws_of(fit(model, None, Y), "mean").mean() == pytest.approx(Y.mean().item(), abs=0.06)
 
 
+def test_a_flow_reaches_a_distant_posterior_with_the_defaults():
+    found = draws_of(fit(flat, auto.AutoIAFNormal(flat), Y + 20), "mean")
+    assert found.mean() == pytest.approx(Y.mean().item() + 20, abs=0.3 * 30**-0.5)
+    assert found.std() == pytest.approx(30**-0.5, rel=0.25)
+
+
 def test_a_guide_that_shifts_the_prior_refuses_a_flat_one():
     with pytest.raises(ModelError, match="'mean' is flat"):
         fit(flat, auto.AutoRegressiveMessenger(flat), Y)
@@ -92,6 +98,18 @@ def test_a_guide_that_runs_the_model_can_take_some_of_the_sites():
     found = draws_of(fit(flat, guide, Y), "mean")
     assert found.mean() == pytest.approx(Y.mean().item(), abs=0.3 * 30**-0.5)
     assert found.std() == pytest.approx(30**-0.5, rel=0.1)
+
+
+@pytest.mark.parametrize("make", [auto.AutoNormalMessenger, lambda model: None])
+def test_a_plate_that_is_a_python_loop(make):
+    def loop(y):
+        for i in pyro.plate("row", len(y)):
+            z = pyro.sample(f"z_{i}", dist.Normal(0.0, 1.0))
+            pyro.sample(f"y_{i}", dist.Normal(z, 1.0), obs=y[i])
+
+    learned = fit(loop, make(loop), Y[:3], steps=600).params
+    found = [value.item() for name, value in sorted(learned.items()) if "locs" in name]
+    np.testing.assert_allclose(found, Y[:3] / 2, atol=0.25)
 
 
 def moving(y):

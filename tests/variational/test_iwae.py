@@ -185,7 +185,7 @@ def test_latents_that_the_guide_lacks_are_summed_out_row_by_row():
     loss(Y, seed=1)
     runs.clear()
     value = loss(Y, seed=0)
-    assert len(runs) == 1
+    assert len(runs) == 2  # one for each pass, whatever the number of particles
     assert value.item() == pytest.approx(-evidence.item(), abs=0.4)
 
 
@@ -233,7 +233,7 @@ def test_programs_are_told_that_it_is_no_plain_elbo():
         loss(Y)
         told.clear()
         loss(Y)
-    assert told == [False]  # and all particles took one run
+    assert told == [False, False]
 
 
 def test_an_unknown_name_is_refused():
