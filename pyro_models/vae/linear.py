@@ -30,7 +30,7 @@ class Linear(nn.Linear):
 def _suits_onednn(x: Tensor, layer: nn.Linear) -> bool:
     return (
         _HAS_ONEDNN
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and x.shape[1:] == (layer.in_features,)
         and x.layout == torch.strided
         and all(t.is_cpu and t.dtype == torch.float32 for t in (x, layer.weight))

@@ -5,12 +5,14 @@ import math
 import numpy as np
 from numpy import float32 as f32
 from numpy import int32 as i32
+from numpy import ndarray
 from numpy import uint64 as u64
 
 from pyro_models.distributions.kernels.maths import (
     HALF,
     ONE,
     ZERO,
+    Float,
     inlined,
     kernel,
     log,
@@ -30,7 +32,7 @@ _lgamma_series = polynomial(1 / 12, -1 / 360, 1 / 1260)
 
 
 @inlined
-def _uniforms(seed, position):
+def _uniforms(seed: int, position: int) -> tuple[Float, Float]:
     """Two uniforms in (0, 1] from one output of SplitMix64 (Steele, Lea and Flood 2014)."""
     bits = u64(seed) + u64(position) * u64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> u64(30))) * u64(0xBF58476D1CE4E5B9)
@@ -41,7 +43,7 @@ def _uniforms(seed, position):
 
 
 @inlined
-def _attempt(concentration, seed, number):
+def _attempt(concentration: Float, seed: int, number: int) -> tuple[Float, Float]:
     """One proposal of Marsaglia and Tsang (2000) for ``log Gamma(concentration + 1)``.
 
     It is accepted unless the second result is positive, and that is then the log of a fresh
@@ -59,7 +61,9 @@ def _attempt(concentration, seed, number):
 
 
 @kernel
-def _accepted(seed, attempts, shape, boosted, log_uniform):
+def _accepted(
+    seed: int, attempts: int, shape: ndarray, boosted: ndarray, log_uniform: ndarray
+) -> int:
     """Fill in accepted proposals, numbered from ``attempts``, and give the next free number."""
     for i in range(len(shape)):
         boosted[i], log_uniform[i] = _attempt(shape[i], seed, attempts + i)
@@ -82,7 +86,7 @@ def _accepted(seed, attempts, shape, boosted, log_uniform):
 
 
 @inlined
-def _cell(position, cells):
+def _cell(position: Float, cells: int) -> tuple[i32, Float]:
     """The cell of a grid that holds ``position``, and the way through it. NaN gets the first."""
     position = position if position > ZERO else ZERO
     last = f32(cells) - f32(1e-3)
@@ -91,7 +95,9 @@ def _cell(position, cells):
 
 
 @kernel
-def _interpolated(table, lowest, highest, shape, boosted):
+def _interpolated(
+    table: ndarray, lowest: float, highest: float, shape: ndarray, boosted: ndarray
+) -> ndarray:
     """``gamma_sampler``'s table of slopes, read at each draw of ``log Gamma(shape + 1)``."""
     (rows, columns), entries = table.shape, table.ravel()
     per_unit = f32((columns - 1) / (highest - lowest))
@@ -111,7 +117,17 @@ def _interpolated(table, lowest, highest, shape, boosted):
 
 
 @kernel
-def log_draws(seed, table, lowest, highest, shapes, rates, values, by_shapes, by_rates):
+def log_draws(
+    seed: int,
+    table: ndarray,
+    lowest: float,
+    highest: float,
+    shapes: ndarray,
+    rates: ndarray,
+    values: ndarray,
+    by_shapes: ndarray,
+    by_rates: ndarray,
+) -> None:
     """``log Gamma(shape + 1) + log(U) / shape - log(rate)``, in blocks that stay in cache."""
     attempts = 0
     for start in range(0, len(shapes), 2048):
@@ -129,7 +145,15 @@ def log_draws(seed, table, lowest, highest, shapes, rates, values, by_shapes, by
 
 
 @kernel
-def divergences(prior_shape, prior_rate, shape, rate, value, by_shape, by_rate):
+def divergences(
+    prior_shape: float,
+    prior_rate: float,
+    shape: ndarray,
+    rate: ndarray,
+    value: ndarray,
+    by_shape: ndarray,
+    by_rate: ndarray,
+) -> None:
     """KL(Gamma(shape, rate) || Gamma(prior_shape, prior_rate)), by Stirling's series at a + 3.
 
     The large terms cancel on paper, which keeps the error near float32 rounding for any shape.

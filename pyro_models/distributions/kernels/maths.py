@@ -6,11 +6,14 @@ that holds a Python number, hence the ``f32`` around every constant.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numba
 import numpy as np
 from numpy import float32 as f32
 from numpy import int32 as i32
+
+Float = Any  # a float32 scalar
 
 # FMA, but none of the flags that would drop NaN or reorder the corrections below.
 kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
@@ -36,7 +39,7 @@ _expm1_series = polynomial(*(1 / math.factorial(n) for n in range(1, 8)))
 
 
 @inlined
-def log(x):
+def log(x: Float) -> Float:
     """From ``x = 2^n m`` with ``m`` near one, and ``log(m) = 2 atanh((m - 1) / (m + 1))``."""
     subnormal = x < f32(2.0**-126)
     bits = f32(x * f32(2.0**23) if subnormal else x).view(i32)
@@ -50,14 +53,14 @@ def log(x):
 
 
 @inlined
-def log1p(x):
+def log1p(x: Float) -> Float:
     """For finite ``x > -1``. The second term restores what the sum rounded off."""
     rounded = ONE + x
     return log(rounded) + (x - (rounded - ONE)) / rounded
 
 
 @inlined
-def _reduced(x):
+def _reduced(x: Float) -> tuple[Float, Float]:
     """``2^n`` and ``expm1(r)`` for ``x = n log(2) + r``; zero below -88, infinite above 88.4."""
     x = f32(-88) if x < f32(-88) else (f32(89) if x > f32(89) else x)
     # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the lowest bits.
@@ -68,12 +71,12 @@ def _reduced(x):
 
 
 @inlined
-def exp(x):
+def exp(x: Float) -> Float:
     scale, excess = _reduced(x)
     return scale * (ONE + excess)
 
 
 @inlined
-def expm1(x):
+def expm1(x: Float) -> Float:
     scale, excess = _reduced(x)
     return scale * excess + (scale - ONE)

@@ -1,22 +1,25 @@
 """The product of two dense matrices at the entries of a CSR matrix, and its gradients."""
 
 import math
+from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
+from numpy import ndarray
 
 LANES = 16
 _BAND_BYTES, _MOST_BANDS = 2**18, 16
 
 # Sums may be reordered, so that they vectorise.
 _kernel = numba.njit(cache=True, nogil=True, fastmath={"contract", "reassoc"})
+_intrinsic: Any = intrinsic  # its type would count the typing context as an argument
 _LOG_FACTORIALS = np.array([math.lgamma(count + 1) for count in range(256)])
 
 
 @_kernel
-def transpose(matrix, result):
+def transpose(matrix: ndarray, result: ndarray) -> None:
     """Copy as much of ``matrix.T`` as fits into ``result``, in tiles that stay in cache."""
     rows, columns = min(len(matrix), result.shape[1]), min(matrix.shape[1], len(result))
     for top in range(0, rows, 32):
@@ -29,7 +32,7 @@ def transpose(matrix, result):
 
 
 @_kernel
-def bands(offsets, columns, right):
+def bands(offsets: ndarray, columns: ndarray, right: ndarray) -> ndarray:
     """Offsets ``(bands + 1, rows)`` that cut each row into bands of columns.
 
     A band's part of ``right`` stays in cache while all the rows pass by.
@@ -48,7 +51,9 @@ def bands(offsets, columns, right):
 
 
 @_kernel
-def products(cuts, columns, left, right, result):
+def products(
+    cuts: ndarray, columns: ndarray, left: ndarray, right: ndarray, result: ndarray
+) -> None:
     """``left[row] . right[column]`` for each entry."""
     for band in range(len(cuts) - 1):
         for row in range(len(left)):
@@ -59,18 +64,20 @@ def products(cuts, columns, left, right, result):
                 result[entry] = total
 
 
-@intrinsic
-def _add_scaled(context, target, target_start, scale, source, source_start):
+@_intrinsic
+def _add_scaled(
+    context: Any, target: Any, target_start: Any, scale: Any, source: Any, source_start: Any
+) -> tuple:
     """Add ``scale`` times ``LANES`` entries of a C-ordered matrix to as many of another.
 
     Numba's own loop would check for overlap and finish in scalars, on rows too short to repay it.
     """
 
-    def emit(context, builder, signature, arguments):
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         target, target_start, scale, source, source_start = arguments
         vector = ir.VectorType(scale.type, LANES)
 
-        def address(matrix, start):
+        def address(matrix: Any, start: Any) -> Any:
             data = context.make_array(signature.args[0])(context, builder, matrix).data
             return builder.bitcast(builder.gep(data, [start]), vector.as_pointer())
 
@@ -85,7 +92,15 @@ def _add_scaled(context, target, target_start, scale, source, source_start):
 
 
 @_kernel
-def add_gradients(cuts, columns, left, right, grad, by_left, by_right):
+def add_gradients(
+    cuts: ndarray,
+    columns: ndarray,
+    left: ndarray,
+    right: ndarray,
+    grad: ndarray,
+    by_left: ndarray,
+    by_right: ndarray,
+) -> None:
     """Add the gradients of ``grad . products`` to ``by_left`` and ``by_right``.
 
     The width of the four matrices is a multiple of ``LANES``.
@@ -101,7 +116,7 @@ def add_gradients(cuts, columns, left, right, grad, by_left, by_right):
 
 
 @_kernel
-def log_factorials(counts, result):
+def log_factorials(counts: ndarray, result: ndarray) -> None:
     """``lgamma(counts + 1)``, from a table for the small counts that make up most."""
     for i, count in enumerate(counts):
         listed = 0 <= count < len(_LOG_FACTORIALS) and count == int(count)
