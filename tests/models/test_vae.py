@@ -210,3 +210,11 @@ def test_lazy_layers_train(likelihood):
     assert not torch.equal(decoder[0].weight, before)
     losses = vae.fit(BINARY, steps=60, lr=0.02, progress=False, seed=0).losses
     assert losses[-10:].mean() < losses[:10].mean()
+
+
+def test_activation_serves_both_networks():
+    vae = VariationalAutoencoder(12, [5, 4], 2, activation=nn.SiLU)
+    assert sum(isinstance(layer, nn.SiLU) for layer in vae.modules()) == 4
+    for wrong in ("silu", nn.SiLU(), torch.tanh):
+        with pytest.raises(TypeError, match="activation must be a class"):
+            VariationalAutoencoder(12, [5], 2, activation=wrong)
