@@ -17,7 +17,7 @@ GUIDES = ("mean-field", "low-rank", "full-rank")
 # Its kernel matrix has no Cholesky factor in float32, which is otherwise each library's default.
 NEEDS_FLOAT64 = "gp_poisson"
 # Pyro's plain autoguides fix each support at the start, but one of this model's moves. It gets
-# the automatic guide, which is then mean-field.
+# the automatic guide, which has a full covariance.
 MOVING_SUPPORT = "garch"
 # A full-rank guide for its 777 latents takes minutes in either library.
 TOO_LARGE = ("radon", "full-rank")

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import torch
@@ -38,7 +39,8 @@ class NativeSteps:
         stores = pair.parameters.unconstrained, pair.parameters.baselines
         self._snapshot = Snapshot([*roots, *stores], self._parameters)
         for _ in range(WARM_UP_CALLS):
-            if reaches_outside(lambda: steps.loss(data.first_batch())):
+            batch = data.first_batch()._replace(kl_weight=torch.ones(()))  # as when it is recorded
+            if reaches_outside(partial(steps.loss, batch)):
                 raise self._compiler.Unsupported("the programs depend on more than their inputs")
             if not self._is_stale():
                 break

@@ -187,8 +187,8 @@ class TorchSteps:
             torch._foreach_copy_(self.parameters, self.last_finite)
         error = NonFiniteLoss(
             f"Training stopped at step {len(self.fit.losses) + 1}: {cause} The last finite "
-            "parameters are kept, in this error's .fit. Try a lower lr, standardised data, or "
-            "constraints on the parameters."
+            "parameters are kept, in this error's .fit. Try a lower lr, standardised data, "
+            "constraints on the parameters, or torch.set_default_dtype(torch.float64)."
         )
         error.fit = self.fit
         return error

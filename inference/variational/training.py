@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from inference.program import seeded
+from inference.variational.annealing import kl_weight
 from inference.variational.batches import Data, Loaded
 from inference.variational.checkpoint import Checkpoint
 from inference.variational.distributed import Team, with_own_noise
@@ -136,7 +137,7 @@ class Training:
         rates = np.full(len(numbers), self._plateaus.rate_factor)
         controls = Controls(
             annealed_rates(numbers, self._limit) if self.anneal else rates,
-            np.minimum((numbers + 1) / max(self.kl_steps, 1), 1.0),
+            kl_weight(numbers + 1, self.kl_steps),
         )
         return (self._native or self._torch).advance(controls)
 

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from inference.variational.annealing import kl_weight
 from pyro_models.layers.programs import bayesian_layers
 
 
@@ -38,4 +39,4 @@ class KLAnnealing:
 
     def _set_weights(self) -> None:
         for layer in self.layers:
-            layer.kl_weight = min(self.taken / self.steps, 1.0)
+            layer.kl_weight = float(kl_weight(self.taken, self.steps))
