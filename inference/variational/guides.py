@@ -197,10 +197,13 @@ def _showing(model: Callable, names: set[str]) -> Callable:
 
 
 def _starting_value(site: Site) -> Tensor:
-    """The prior mean of an unbounded site. The mean of a vague positive prior is far too large."""
-    value = feasible_value(site)
-    if support_of(site["fn"]) is constraints.real:
-        with suppress(NotImplementedError):
+    """The prior mean, but at most one for a positive site, as vague priors reach far too high."""
+    value, support = feasible_value(site), support_of(site["fn"])
+    with suppress(NotImplementedError):
+        if support is constraints.real:
             mean = site["fn"].mean.detach()
             return torch.where(mean.isfinite(), mean, value)
+        if support is constraints.positive or support is constraints.nonnegative:
+            mean = site["fn"].mean.detach()
+            return torch.where((mean > 0) & (mean < value), mean, value)
     return value
