@@ -43,6 +43,8 @@ class Adam:
         self.steps_per_epoch = steps_per_epoch
         self._groups: dict[tuple, _Group] = {}
         self._whitened: list[_Whitened] = []
+        # These never need long strides, and under heavy-tailed gradients would run away with them.
+        self.unit_free: set[Tensor] = set()
 
     def whiten(self, loc: Tensor, factor: Tensor) -> None:
         """Step the parameters of a ``JointNormal`` in its own coordinates."""
@@ -63,7 +65,7 @@ class Adam:
                 memory, period = memory * self.steps_per_epoch, period * self.steps_per_epoch
             key = rate, memory, adapts, parameter.dtype, parameter.device
             group = _Group(rate, memory, roams=adapts, forgets=adapts, period=period)
-            self._groups.setdefault(key, group).add(parameter)
+            self._groups.setdefault(key, group).add(parameter, parameter in self.unit_free)
 
     def step(self, parameters: list[Tensor], rate_factor: float, again: object) -> None:
         gradients = {p: p.grad.to_dense() for p in parameters if p.grad is not None}
@@ -106,8 +108,8 @@ def _when(condition: Scalar, tensors: list[Tensor]) -> Iterator[None]:
 class _Moments:
     """What Adam remembers of one parameter."""
 
-    def __init__(self, value: Tensor, roams: bool, forgets: bool) -> None:
-        self.value = value
+    def __init__(self, value: Tensor, roams: bool, forgets: bool, unit_free: bool) -> None:
+        self.value, self.longest_stride = value, 1.0 if unit_free else None
         self.mean, self.square = torch.zeros_like(value), torch.zeros_like(value)
         self.count = torch.zeros((), dtype=torch.float32, device=value.device)
         # A multiple of the rate for each entry, and where the entry was at the last review.
@@ -130,7 +132,9 @@ class _Moments:
         longer = moved > full * torch.where(stride < 1, 0.08, 0.6)
         longer |= (moved == 0) & (stride < 1)  # the steps were lost to rounding
         shorter = moved < full * torch.where(stride > 1, 0.2, 0.04)
-        stride.mul_(torch.where(longer, 2.0, torch.where(shorter, 0.5, 1.0))).clamp_(min=MIN_STRIDE)
+        stride.mul_(torch.where(longer, 2.0, torch.where(shorter, 0.5, 1.0))).clamp_(
+            MIN_STRIDE, self.longest_stride
+        )
         start.copy_(self.value)
 
     def forget(self, kept: Scalar) -> None:
@@ -183,8 +187,8 @@ class _Group:
         # Steps since the last review, and the factor by which the memory has been stretched.
         self._clock = torch.tensor([0.0, 1.0], dtype=torch.float64, device="cpu")
 
-    def add(self, parameter: Tensor) -> None:
-        self.moments.append(_Moments(parameter, self.roams, self.forgets))
+    def add(self, parameter: Tensor, unit_free: bool = False) -> None:
+        self.moments.append(_Moments(parameter, self.roams, self.forgets, unit_free))
 
     def state(self) -> list[Tensor]:
         return [self._clock, *(tensor for m in self.moments for tensor in m.state())]

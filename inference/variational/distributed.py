@@ -4,6 +4,7 @@ Every process holds all the data and the same random stream, and scores its own 
 The weighted mean of their gradients is then the gradient that one process would have found.
 """
 
+import atexit
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -34,6 +35,8 @@ def join_team() -> "Team | None":
     launched = dist.is_torchelastic_launched() and int(os.environ["WORLD_SIZE"]) > 1
     if launched and not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        # Left to the interpreter's exit, the group's threads can abort the process.
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return Team() if dist.is_initialized() and dist.get_world_size() > 1 else None
 
 

@@ -26,6 +26,7 @@ from inference.variational.checkpoint import Checkpoint
 from inference.variational.distributed import join_team
 from inference.variational.elbo import ELBO, Loss, elbo_loss
 from inference.variational.fitted import Fit
+from inference.variational.guides import unit_free_parameters
 from inference.variational.joint_normal import JointNormal
 from inference.variational.objectives import named_objective, pyro_loss
 from inference.variational.optimizers import wrap_optimizer
@@ -218,6 +219,7 @@ def _make_adam(pair: Pair, data: Data, lr: float | None, row_bound: bool) -> Ada
     tables = set(row_tables(pair, pair.plate_size() or 0)) if batched else set()
     adam = Adam(lr, pair.parameters.layer_weights(), tables, data.steps_per_epoch)
     for guide in pair.autoguides:
+        adam.unit_free.update(unit_free_parameters(guide))
         if isinstance(guide, JointNormal):
             adam.whiten(guide.loc, guide.factor)
     return adam

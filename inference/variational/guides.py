@@ -171,6 +171,19 @@ def automatic_guide(model: Callable, plan: dict[str, list[str]]) -> Callable:
     return combine_guides(*parts)
 
 
+def unit_free_parameters(guide: AutoGuide) -> list[Tensor]:
+    """An autoguide's parameters that are logarithms or ratios, whatever the units of the data."""
+    sites = covered_sites(guide)
+    bounded = {name for name, s in sites.items() if support_of(s["fn"]) is not constraints.real}
+    if isinstance(guide, JointNormal) and guide.conditional:
+        located = [guide.conditional_loc] if guide.conditional <= bounded else []
+        return [guide.slopes, guide.conditional_log_scale, *located]
+    if not isinstance(guide, AutoNormal):
+        return []
+    paths = {path for n in bounded for path in (f"locs.{n}", f"scales.{n}_unconstrained")}
+    return [tensor for path, tensor in guide.named_parameters() if path in paths]
+
+
 def has_moving_support(site: Site) -> bool:
     """Whether the bounds of the site are computed from latents or parameters that need gradient."""
     support = support_of(site["fn"])

@@ -107,7 +107,7 @@ def test_narrow_upper_layers_and_large_counts_train_stably(units, words, error):
 
 def test_fits_with_an_automatic_guide():
     model, counts = DeepExponentialFamily(15, [5, 2]), scipy.sparse.csr_array(corpus(30))
-    fit = inference.fit(model.model, None, counts, steps=400, seed=0, progress=False)
+    fit = inference.fit(model.model, None, counts, seed=0, progress=False)
     assert_recovers_topics(model.topics(fit.sample(counts, draws=30, seed=0)))
 
 
