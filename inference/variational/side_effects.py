@@ -33,6 +33,7 @@ from torch import Tensor, nn
 
 # Their objects keep caches and scratch values, but nothing that steers a later call.
 _LIBRARIES = {"torch", "pyro", "inference", "gpytorch", "linear_operator", "pandas", "scipy"}
+_COMPILERS = {"numba", "llvmlite"}
 _CLOCKS = {"time", "monotonic", "perf_counter", "process_time", "now"}
 _OUTSIDE_CALLS = _CLOCKS | {"urandom", "open", "register_hook", "register_prehook"}
 _LARGEST_SUMMED = 1 << 22
@@ -174,9 +175,11 @@ def _parts(value: Any) -> Iterable[Any]:
         return *value.keys(), *value.values()
     if isinstance(value, _SEQUENCES):
         return value
+    if _package(type(value)) in _COMPILERS:
+        return ()
     if _package(type(value)) in _LIBRARIES:
         return _held_by_library(value)
-    attributes = [*getattr(value, "__dict__", {}).values()]
+    attributes = [*_own_attributes(value).values()]
     for slot in vars(type(value)).values() if hasattr(type(value), "__slots__") else ():
         if isinstance(slot, MemberDescriptorType):
             with suppress(AttributeError):
@@ -186,9 +189,17 @@ def _parts(value: Any) -> Iterable[Any]:
     return *attributes, type(value)
 
 
+def _own_attributes(value: Any) -> dict[str, Any]:
+    """Read past any ``__getattr__``, which may answer to every name."""
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+
+
 def _held_by_library(value: Any) -> list[Any]:
     """The user's things inside a library's object: programs, and a module's own contents."""
-    attributes = [a for name, a in getattr(value, "__dict__", {}).items() if "cache" not in name]
+    attributes = [a for name, a in _own_attributes(value).items() if "cache" not in name]
     if isinstance(value, nn.Module) and _package(type(value)) == "torch":
         return attributes
     kinds: Any = (*_PLAIN, Tensor, Callable) if isinstance(value, nn.Module) else Callable

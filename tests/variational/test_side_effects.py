@@ -245,3 +245,18 @@ def test_tied_and_frozen_weights_are_compiled():
         found, expected = run([]), run([lambda fit: None])
     assert found.backend == "native"
     torch.testing.assert_close(found.params, expected.params, rtol=1e-4, atol=1e-5)
+
+
+def test_a_captured_object_may_answer_to_every_name():
+    class Settings:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            return 2.0
+
+    settings = Settings()
+
+    def model():
+        pyro.sample("z", dist.Normal(settings.mean, 1.0))
+
+    assert inference.fit(model, None, steps=30, progress=False).backend == "native"
