@@ -7,6 +7,7 @@ The weighted mean of their gradients is then the gradient that one process would
 import atexit
 import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -35,9 +36,16 @@ def join_team() -> "Team | None":
     launched = dist.is_torchelastic_launched() and int(os.environ["WORLD_SIZE"]) > 1
     if launched and not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-        # Left to the interpreter's exit, the group's threads can abort the process.
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_leave)
     return Team() if dist.is_initialized() and dist.get_world_size() > 1 else None
+
+
+def _leave() -> None:
+    """A thread of the group that frees a tensor while Python shuts down aborts the process."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    # Parts of torch keep the group alive, and its threads with it, so give them time to finish.
+    time.sleep(0.3)
 
 
 @dataclass
