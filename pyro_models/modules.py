@@ -1,8 +1,9 @@
 """What the ready models need of an ``nn.Module`` that runs inside Pyro programs."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -31,13 +32,13 @@ def param(name: str, parameter: nn.Parameter, event_dim: int | None = None) -> T
     return _param_statement(name, parameter, event_dim=event_dim, name=name)
 
 
-def register_parameters(module: nn.Module, name: str, exclude: str | None = None) -> None:
-    """Show Pyro the trainable parameters of ``module``, but not of its child ``exclude``."""
+def register_parameters(module: nn.Module, name: str, exclude: Collection[str] = ()) -> None:
+    """Show Pyro the trainable parameters of ``module``, but not of the children in ``exclude``."""
     if not am_i_wrapped():
         return
     for path, parameter in module.named_parameters(remove_duplicate=False):
         trainable = parameter.requires_grad and not nn.parameter.is_lazy(parameter)
-        if trainable and path.partition(".")[0] != exclude:
+        if trainable and path.partition(".")[0] not in exclude:
             register_parameter(parameter, name, path)
 
 
@@ -51,3 +52,10 @@ def evaluating(module: nn.Module, seed: int | None = None) -> Iterator[None]:
     """Run in eval mode without gradients. A ``seed`` leaves the caller's random state alone."""
     with torch.no_grad(), evaluation_mode(module), seeded(seed):
         yield
+
+
+def positive_integer(argument: str, value: Any) -> int:
+    """A size that a constructor was given."""
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{argument} must be a positive integer; got {value!r}.")
+    return int(value)

@@ -30,6 +30,13 @@ from pyro_models.layers.bayesian.linear import (
 )
 from pyro_models.layers.bayesian.priors import HorseshoePrior, NormalPrior, ScaleMixturePrior
 from pyro_models.layers.programs import kl_divergence, sample_posterior, sample_prior
+from pyro_models.layers.reversible.autoregressive import AffineAutoregressive, SplineAutoregressive
+from pyro_models.layers.reversible.base import Reversible
+from pyro_models.layers.reversible.containers import Reverse, ReversibleSequential, as_layer
+from pyro_models.layers.reversible.coupling import AffineCoupling, SplineCoupling
+from pyro_models.layers.reversible.elementwise import ActNorm, Affine, Exp, Sigmoid, Softplus, Tanh
+from pyro_models.layers.reversible.made import MADE
+from pyro_models.layers.reversible.permutation import Permute
 from pyro_models.layers.stochastic import (
     Bernoulli,
     Categorical,
@@ -43,6 +50,11 @@ if TYPE_CHECKING:
     from pyro_models.layers.gaussian_process import GaussianProcess, SparseGaussianProcess
 
 __all__ = [
+    "MADE",
+    "ActNorm",
+    "Affine",
+    "AffineAutoregressive",
+    "AffineCoupling",
     "BayesianLayer",
     "Bernoulli",
     "Categorical",
@@ -56,6 +68,7 @@ __all__ = [
     "ConvTranspose2dReparameterization",
     "Draw",
     "EmbeddingReparameterization",
+    "Exp",
     "GaussianProcess",
     "HorseshoePrior",
     "KLAnnealing",
@@ -65,14 +78,24 @@ __all__ = [
     "MixtureLogistic",
     "Normal",
     "NormalPrior",
+    "Permute",
     "Poisson",
+    "Reverse",
+    "Reversible",
+    "ReversibleSequential",
     "ScaleMixturePrior",
+    "Sigmoid",
+    "Softplus",
     "SparseGaussianProcess",
+    "SplineAutoregressive",
+    "SplineCoupling",
     "StochasticOutput",
+    "Tanh",
     "TrainableDeterministic",
     "TrainableGlorotNormal",
     "TrainableHeNormal",
     "TrainableNormal",
+    "as_layer",
     "bayesianize",
     "kl_divergence",
     "sample_posterior",

@@ -1,11 +1,11 @@
 """What every stochastic output layer does: project, build a distribution, draw or observe."""
 
-from numbers import Integral
 from typing import Any
 
 from torch import Tensor, nn
 
 from pyro_models.arrays import as_float_tensor
+from pyro_models.modules import positive_integer
 from pyro_models.rv import RandomVariable, random_variable
 
 
@@ -77,9 +77,3 @@ class StochasticOutput(nn.Module):
 
     def extra_repr(self) -> str:
         return f"units={self.units}, dim={self.dim}, name={self.name!r}"
-
-
-def positive_integer(argument: str, value: Any) -> int:
-    if not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{argument} must be a positive integer; got {value!r}.")
-    return int(value)

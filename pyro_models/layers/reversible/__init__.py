@@ -1,0 +1,1 @@
+"""Layers with an inverse and a Jacobian, which carry densities along."""

@@ -1,0 +1,158 @@
+"""The distribution of a reversible layer's output."""
+
+from copy import copy
+from typing import TYPE_CHECKING, Any
+
+import torch
+from pyro.distributions import TorchDistribution
+from torch import Tensor
+from torch.distributions import ComposeTransform, biject_to, constraints, transform_to
+
+from pyro_models.arrays import as_float_tensor
+from pyro_models.layers.reversible.passes import Pass
+from pyro_models.layers.reversible.shapes import broadcast, is_real, sum_last, with_event_dim
+from pyro_models.rv import RandomVariable
+
+if TYPE_CHECKING:
+    from pyro_models.layers.reversible.base import Reversible
+
+
+class FlowDistribution(TorchDistribution):
+    """``y = layer(x)`` for ``x ~ base``. Made by ``layer.distribution(base, context)``.
+
+    Batch axes of the base that the layer mixes become event axes, and the leading axes of the
+    context join the batch.
+    """
+
+    arg_constraints: dict = {}  # noqa: RUF012
+
+    def __init__(self, base: Any, layer: "Reversible", context: Tensor | None = None) -> None:
+        _check_base(base, layer)
+        base_axes = len(base.event_shape)
+        axes = max(base_axes, layer.event_dim)
+        shape = torch.Size(base.batch_shape + base.event_shape)
+        if context is not None:
+            shape = broadcast(shape, context.shape[:-1] + (1,) * axes)
+        if len(shape) < axes:
+            raise ValueError(
+                f"{type(layer).__name__} mixes the last {axes} axes, but the distribution has "
+                f"shape {tuple(shape)}. Give it those axes, as in Normal(torch.zeros(4), 1.0)."
+            )
+        output = layer.forward_shape(shape, context)
+        shape = layer.reverse_shape(output, context)  # widened by what the layer broadcasts
+        if shape[len(shape) - base_axes :] != base.event_shape:
+            raise ValueError(
+                f"{type(layer).__name__} takes values of shape {tuple(shape)}, but the "
+                f"distribution's events have shape {tuple(base.event_shape)}."
+            )
+        batch = shape[: len(shape) - base_axes]
+        self.base = base if batch == base.batch_shape else base.expand(batch)
+        self.layer, self.context = layer, context
+        self._axes, self._last = axes, None  # type: tuple[int, Pass | None]
+        cut = len(shape) - axes
+        super().__init__(output[:cut], output[cut:])
+
+    @property
+    def has_rsample(self) -> bool:  # type: ignore[override]
+        return vars(self).get("_has_rsample", self.base.has_rsample and not self.layer.discrete)
+
+    @has_rsample.setter
+    def has_rsample(self, value: bool) -> None:
+        self._has_rsample = value
+
+    @constraints.dependent_property
+    def support(self) -> constraints.Constraint:
+        event_dim = len(self.event_shape)
+        if self.layer.discrete:
+            return with_event_dim(self.base.support, event_dim)
+        if self._fills_codomain():
+            return with_event_dim(self.layer.codomain, event_dim)
+        return Image(self)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "FlowDistribution":
+        mixed = self._axes - len(self.base.event_shape)
+        kept = self.base.batch_shape[len(self.base.batch_shape) - mixed :]
+        expanded = copy(self)
+        expanded.base = self.base.expand(torch.Size(batch_shape) + kept)
+        expanded._batch_shape = torch.Size(batch_shape)
+        return expanded
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        with torch.no_grad():
+            return self.layer.forward_value(self.base.sample(sample_shape), self.context)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self.push(self.base.rsample(sample_shape))
+
+    def push(self, x: Tensor) -> Tensor:
+        """``layer(x)``, remembered so that scoring it needs no reverse pass."""
+        if self.layer.discrete:  # its gradients come from the reverse pass
+            return self.layer.forward_value(x, self.context)
+        y, log_det = self.layer.forward_and_log_det(x, self.context)
+        self._last = Pass(self.layer, self.context, x, y, log_det)
+        return y
+
+    def log_prob(self, value: Any) -> Tensor:
+        y = value.value if isinstance(value, RandomVariable) else as_float_tensor(value)
+        if self._last is not None and self._last.y is y and self._last.still_holds():
+            x, log_det = self._last.x, -self._last.log_det
+        else:
+            if self._validate_args and not self.layer.discrete and self._fills_codomain():
+                self._validate_sample(y)
+            x, log_det = self.layer.reverse_and_log_det(y, self.context)
+        density = sum_last(self.base.log_prob(x), self._axes - len(self.base.event_shape))
+        return density + sum_last(log_det, self._axes - self.layer.event_dim)
+
+    def _fills_codomain(self) -> bool:
+        support, domain = self.base.support, self.layer.domain
+        fills_domain = support is domain or (is_real(support) and is_real(domain))
+        return fills_domain and self.layer.codomain is not None
+
+    def __getstate__(self) -> dict:
+        return {**vars(self), "_last": None}
+
+    def __repr__(self) -> str:
+        return f"FlowDistribution({self.base}, {type(self.layer).__name__})"
+
+
+class Image(constraints.Constraint):
+    """The values that a flow reaches from its base's support, when no named constraint fits."""
+
+    def __init__(self, flow: FlowDistribution) -> None:
+        self.flow, self.event_dim = flow, len(flow.event_shape)
+
+    def check(self, value: Tensor) -> Tensor:
+        flow = self.flow
+        x, log_det = flow.layer.reverse_and_log_det(value, flow.context)
+        inside = with_event_dim(flow.base.support, flow._axes).check(x)
+        return inside & ~sum_last(log_det, flow._axes - flow.layer.event_dim).isnan()
+
+    def __repr__(self) -> str:
+        return f"Image({self.flow.base.support} under {type(self.flow.layer).__name__})"
+
+
+@biject_to.register(Image)
+@transform_to.register(Image)
+def _onto_image(image: Image) -> ComposeTransform:
+    flow = image.flow
+    onto_base = biject_to(with_event_dim(flow.base.support, flow._axes))
+    return ComposeTransform([onto_base, flow.layer.transform(flow.context)])
+
+
+def _check_base(base: Any, layer: "Reversible") -> None:
+    name = type(layer).__name__
+    if not isinstance(base, torch.distributions.Distribution):
+        raise TypeError(f"The base must be a distribution; got {type(base).__name__}.")
+    if constraints.is_dependent(base.support):
+        return
+    if base.support.is_discrete and not layer.discrete:
+        raise ValueError(
+            f"{name} changes volumes, so it needs a continuous distribution; got "
+            f"{type(base).__name__}. Use a discrete flow, or pass the variable's .value."
+        )
+    if is_real(base.support) and not (layer.discrete or layer.domain is None):
+        if not is_real(layer.domain):
+            raise ValueError(
+                f"{name} is defined on {layer.domain}, but {type(base).__name__} takes any real "
+                "value. Choose a distribution within that domain."
+            )

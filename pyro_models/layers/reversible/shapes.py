@@ -1,0 +1,58 @@
+"""Shapes and constraints that reversible layers share."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+
+def broadcast(*shapes: tuple[int, ...]) -> torch.Size:
+    """``torch.broadcast_shapes``, whose first call spends half a second on imports."""
+    return torch.Size(np.broadcast_shapes(*shapes))
+
+
+def sum_last(values: Tensor, axes: int) -> Tensor:
+    """The sum over the last ``axes`` axes, which may be none."""
+    return values.sum(tuple(range(-axes, 0))) if axes else values
+
+
+def with_event_dim(constraint: constraints.Constraint, event_dim: int) -> constraints.Constraint:
+    """``constraint`` on events of ``event_dim`` axes."""
+    missing = event_dim - constraint.event_dim
+    return constraints.independent(constraint, missing) if missing > 0 else constraint
+
+
+def is_real(constraint: constraints.Constraint | None) -> bool:
+    """Whether ``constraint`` allows every real value."""
+    while isinstance(constraint, constraints.independent):
+        constraint = constraint.base_constraint
+    return isinstance(constraint, type(constraints.real))
+
+
+def check_features(layer: object, values: Tensor, shape: tuple[int, ...]) -> None:
+    """Refuse ``values`` unless its last axes have this shape."""
+    if values.shape[-len(shape) :] != shape:
+        raise ValueError(
+            f"{type(layer).__name__} was built for inputs of shape "
+            f"(..., {', '.join(map(str, shape))}); got {tuple(values.shape)}."
+        )
+
+
+def checked_context(layer: object, context: Tensor | None, features: int) -> Tensor | None:
+    """The context that a layer with this many ``context_features`` reads."""
+    if not features:
+        return None
+    if context is None or context.shape[-1:] != (features,):
+        raise ValueError(
+            f"{type(layer).__name__} has context_features={features}, so it needs a context of "
+            f"shape (..., {features}); got {None if context is None else tuple(context.shape)}."
+        )
+    return context
+
+
+def joined(context: Tensor | None, values: Tensor) -> Tensor:
+    """``context`` and ``values`` side by side, with their leading axes broadcast."""
+    if context is None:
+        return values
+    batch = broadcast(context.shape[:-1], values.shape[:-1])
+    return torch.cat([context.to(values.dtype).expand(*batch, -1), values.expand(*batch, -1)], -1)
