@@ -29,6 +29,12 @@ from pyro_models.layers.bayesian.linear import (
     LinearReparameterization,
 )
 from pyro_models.layers.bayesian.priors import HorseshoePrior, NormalPrior, ScaleMixturePrior
+from pyro_models.layers.discrete import (
+    DifferentiableOneHotCategorical,
+    DiscreteAutoregressiveFlow,
+    DiscreteBipartiteFlow,
+    TrainableCategorical,
+)
 from pyro_models.layers.programs import kl_divergence, sample_posterior, sample_prior
 from pyro_models.layers.reversible.autoregressive import AffineAutoregressive, SplineAutoregressive
 from pyro_models.layers.reversible.base import Reversible
@@ -66,6 +72,9 @@ __all__ = [
     "Conv3dReparameterization",
     "ConvTranspose2dFlipout",
     "ConvTranspose2dReparameterization",
+    "DifferentiableOneHotCategorical",
+    "DiscreteAutoregressiveFlow",
+    "DiscreteBipartiteFlow",
     "Draw",
     "EmbeddingReparameterization",
     "Exp",
@@ -91,6 +100,7 @@ __all__ = [
     "SplineCoupling",
     "StochasticOutput",
     "Tanh",
+    "TrainableCategorical",
     "TrainableDeterministic",
     "TrainableGlorotNormal",
     "TrainableHeNormal",

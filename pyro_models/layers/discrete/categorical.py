@@ -1,0 +1,103 @@
+"""Categorical bases whose log-probability passes a gradient to the value that it scores."""
+
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+from torch.distributions import constraints
+
+from pyro_models.layers.discrete.one_hot import check_shape, codes_of, one_hot
+
+# What the gradient takes as the log-probability of an impossible class.
+IMPOSSIBLE = -30.0
+
+
+class DifferentiableOneHotCategorical(dist.OneHotCategorical):
+    """``OneHotCategorical`` with the gradient of ``sum(value * logits)`` for its value.
+
+    Torch's takes the argmax of the value, so a flow in front of it would learn nothing.
+    """
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
+        instance = self._get_checked_instance(DifferentiableOneHotCategorical, _instance)
+        return super().expand(batch_shape, instance)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        codes = self._categorical.sample(torch.Size(sample_shape))
+        return one_hot(codes[..., None], self.event_shape[0], self._param.dtype)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if value.shape[-1:] != self.event_shape:
+            check_shape(value, None, self.event_shape[0])
+        value = value.to(self.logits.dtype)
+        exact = self._categorical.log_prob(codes_of(value).squeeze(-1))
+        if not value.requires_grad:
+            return exact
+        slopes = self.logits.detach().nan_to_num(neginf=IMPOSSIBLE)
+        return exact + ((value - value.detach()) * slopes).sum(-1)
+
+
+class TrainableCategorical(nn.Module):
+    """Independent categorical positions with learned ``logits``, uniform at the start.
+
+    Calling it gives a Pyro distribution with event shape ``(length, vocab_size)``.
+    """
+
+    def __init__(self, length: int, vocab_size: int) -> None:
+        super().__init__()
+        if length < 1 or vocab_size < 1:
+            raise ValueError(f"length and vocab_size must be positive, not {length}, {vocab_size}.")
+        self.logits = nn.Parameter(torch.zeros(length, vocab_size))
+
+    def forward(self) -> Any:
+        return DifferentiableOneHotCategorical(logits=self.logits).to_event(1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """The log-probabilities ``(...)`` of one-hot sequences ``(..., length, vocab_size)``."""
+        check_shape(value, *self.logits.shape)
+        return self().log_prob(value)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        """One-hot sequences ``(*sample_shape, length, vocab_size)``."""
+        return self().sample(torch.Size(sample_shape))
+
+    def extra_repr(self) -> str:
+        return "length={}, vocab_size={}".format(*self.logits.shape)
+
+
+def differentiable_base(base: Any) -> Any:
+    """``base``, or its equal with a gradient for its value. One without either is refused."""
+    if isinstance(base, TrainableCategorical):
+        return base()
+    if isinstance(base, torch.distributions.Independent):
+        inner = differentiable_base(base.base_dist)
+        return dist.Independent(inner, base.reinterpreted_batch_ndims)
+    if isinstance(base, DifferentiableOneHotCategorical):
+        return base
+    if type(base).log_prob is torch.distributions.OneHotCategorical.log_prob:
+        return DifferentiableOneHotCategorical(logits=base.logits)
+    if not _is_one_hot(base.support) or not _passes_gradient(base):
+        raise ValueError(
+            "A discrete flow needs a base over one-hot values whose log_prob passes a gradient to "
+            f"its value, which {type(base).__name__} is not. Use layers.TrainableCategorical or "
+            "OneHotCategorical, or build the base from layers.DifferentiableOneHotCategorical."
+        )
+    return base
+
+
+def _is_one_hot(support: Any) -> bool:
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return isinstance(support, type(constraints.one_hot))
+
+
+def _passes_gradient(base: Any) -> bool:
+    if not torch.is_grad_enabled():
+        return True
+    with torch.random.fork_rng():
+        value = base.sample().detach().requires_grad_()
+    score = base.log_prob(value).sum()
+    return (
+        score.requires_grad and torch.autograd.grad(score, value, allow_unused=True)[0] is not None
+    )
