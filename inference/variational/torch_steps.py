@@ -48,7 +48,10 @@ class TorchSteps:
         self._store_size = -1
         self._add_new_parameters()
         if not self.parameters:
-            raise ModelError("Neither the model nor the guide has a parameter to train.")
+            raise ModelError(
+                "Neither the model nor the guide has a parameter to train. To train a module, "
+                "call pyro.module(name, module) in the program that uses it."
+            )
 
     def advance(self, controls: Controls, batch: Batch | None = None) -> np.ndarray:
         """Take the first step that ``controls`` describe, on the next batch, and give its loss."""

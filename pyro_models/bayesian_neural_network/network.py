@@ -21,8 +21,7 @@ from pyro_models.bayesian_neural_network.posteriors import as_result
 from pyro_models.bayesian_neural_network.scaling import Scaling
 from pyro_models.bayesian_neural_network.summaries import ClassPrediction, Prediction, Statistics
 from pyro_models.layers import BayesianLayer, sample_posterior, sample_prior, stochastic
-from pyro_models.layers.stochastic.base import positive_integer
-from pyro_models.modules import evaluating, register_parameters
+from pyro_models.modules import evaluating, positive_integer, register_parameters
 from pyro_models.rv import RandomVariable
 
 _INPUTS_PER_CHUNK, _ROWS_PER_CHUNK = 2**18, 2**12

@@ -40,6 +40,7 @@ from pyro_models.layers.reversible.autoregressive import AffineAutoregressive, S
 from pyro_models.layers.reversible.base import Reversible
 from pyro_models.layers.reversible.containers import Reverse, ReversibleSequential, as_layer
 from pyro_models.layers.reversible.coupling import AffineCoupling, SplineCoupling
+from pyro_models.layers.reversible.distribution import FlowDistribution
 from pyro_models.layers.reversible.elementwise import ActNorm, Affine, Exp, Sigmoid, Softplus, Tanh
 from pyro_models.layers.reversible.made import MADE
 from pyro_models.layers.reversible.permutation import Permute
@@ -78,6 +79,7 @@ __all__ = [
     "Draw",
     "EmbeddingReparameterization",
     "Exp",
+    "FlowDistribution",
     "GaussianProcess",
     "HorseshoePrior",
     "KLAnnealing",

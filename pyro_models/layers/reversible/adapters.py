@@ -1,5 +1,6 @@
 """Transforms of torch, Pyro and zuko, and plain modules, as reversible layers."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributions import Transform, constraints
+from torch.distributions.transforms import _InverseTransform
 
 from pyro_models.layers.reversible.base import Reversible
-from pyro_models.layers.reversible.shapes import sum_last
+from pyro_models.layers.reversible.shapes import is_real, sum_last
 
 
 class TransformLayer(Reversible):
@@ -64,7 +66,10 @@ class TransformLayer(Reversible):
     ) -> tuple[Tensor, Tensor]:
         with self._fresh(context) as transform:
             x = self._inverted(transform, y)
-            return x, -self._per_event(transform, transform.log_abs_det_jacobian(x, y), y)
+            log_det = transform.log_abs_det_jacobian(x, y)
+            if not is_real(transform.codomain):  # some inverses clamp what they cannot reach
+                log_det = log_det.where(transform.codomain.check(y), math.nan)
+            return x, -self._per_event(transform, log_det, y)
 
     def forward_shape(self, shape: torch.Size, context: Tensor | None = None) -> torch.Size:
         return torch.Size(self._built(context).forward_shape(shape))
@@ -136,7 +141,8 @@ def _held_by(value: Any) -> Iterator[Any]:
             yield from _held_by(part)
     elif isinstance(value, Transform) and not isinstance(value, nn.Module):
         for name, part in vars(value).items():
-            if not name.startswith("_cache"):
+            link_back = name == "_inv" and not isinstance(value, _InverseTransform)
+            if not (link_back or name.startswith("_cache")):
                 yield from _held_by(part)
 
 

@@ -1,6 +1,7 @@
 """Layers made of other layers, and of whatever can stand for one."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -136,7 +137,7 @@ class ReversibleSequential(Reversible):
 
 def _reached(ends: list[tuple[Any, Any]]) -> constraints.Constraint | None:
     """The last codomain, if every layer's outputs fill the next one's domain."""
-    for (_, outputs), (inputs, _) in zip(ends, ends[1:], strict=False):
+    for (_, outputs), (inputs, _) in pairwise(ends):
         if outputs is None or not (outputs is inputs or (is_real(outputs) and is_real(inputs))):
             return None
     return ends[-1][1] if ends else constraints.real

@@ -37,7 +37,7 @@ class Line:
 
     def _parameters(self, raw: Tensor) -> tuple[Tensor, Tensor]:
         loc, free = raw.unbind()
-        return loc, _MAX_LOG_SCALE * (free / _MAX_LOG_SCALE).tanh()
+        return loc, free.clamp(-_MAX_LOG_SCALE, _MAX_LOG_SCALE)
 
 
 @dataclass(frozen=True)

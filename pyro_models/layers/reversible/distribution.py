@@ -1,7 +1,8 @@
 """The distribution of a reversible layer's output."""
 
+import math
 from copy import copy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from pyro.distributions import TorchDistribution
@@ -48,12 +49,13 @@ class FlowDistribution(TorchDistribution):
         batch = shape[: len(shape) - base_axes]
         self.base = base if batch == base.batch_shape else base.expand(batch)
         self.layer, self.context = layer, context
-        self._axes, self._last = axes, None  # type: tuple[int, Pass | None]
+        self._axes = axes
+        self._last: Pass | None = None
         cut = len(shape) - axes
         super().__init__(output[:cut], output[cut:])
 
     @property
-    def has_rsample(self) -> bool:  # type: ignore[override]
+    def has_rsample(self) -> bool:
         return vars(self).get("_has_rsample", self.base.has_rsample and not self.layer.discrete)
 
     @has_rsample.setter
@@ -66,7 +68,7 @@ class FlowDistribution(TorchDistribution):
         if self.layer.discrete:
             return with_event_dim(self.base.support, event_dim)
         if self._fills_codomain():
-            return with_event_dim(self.layer.codomain, event_dim)
+            return with_event_dim(cast(Any, self.layer.codomain), event_dim)
         return Image(self)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "FlowDistribution":
@@ -95,11 +97,30 @@ class FlowDistribution(TorchDistribution):
     def log_prob(self, value: Any) -> Tensor:
         y = value.value if isinstance(value, RandomVariable) else as_float_tensor(value)
         if self._last is not None and self._last.y is y and self._last.still_holds():
-            x, log_det = self._last.x, -self._last.log_det
-        else:
-            if self._validate_args and not self.layer.discrete and self._fills_codomain():
+            return self._density(self._last.x, -self._last.log_det)
+        if self.layer.discrete:
+            return self._density(*self.layer.reverse_and_log_det(y, self.context))
+        if self._fills_codomain():
+            if self._validate_args:
                 self._validate_sample(y)
-            x, log_det = self.layer.reverse_and_log_det(y, self.context)
+            return self._density(*self.layer.reverse_and_log_det(y, self.context))
+        x, log_det, reached = self._origin(y)
+        anywhere = transform_to(self.base.support)(torch.zeros_like(x))
+        x = x.where(reached[(..., *[None] * self._axes)], anywhere)
+        missing = ~with_event_dim(constraints.real, len(self.event_shape)).check(y)
+        return self._density(x, log_det).where(reached, -math.inf).where(~missing, math.nan)
+
+    def _origin(self, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The reverse pass, and whether the base can produce what it found."""
+        x, log_det = self.layer.reverse_and_log_det(y, self.context)
+        possible = with_event_dim(self.base.support, self._axes).check(x)
+        return (
+            x,
+            log_det,
+            possible & sum_last(log_det, self._axes - self.layer.event_dim).isfinite(),
+        )
+
+    def _density(self, x: Tensor, log_det: Tensor) -> Tensor:
         density = sum_last(self.base.log_prob(x), self._axes - len(self.base.event_shape))
         return density + sum_last(log_det, self._axes - self.layer.event_dim)
 
@@ -122,10 +143,7 @@ class Image(constraints.Constraint):
         self.flow, self.event_dim = flow, len(flow.event_shape)
 
     def check(self, value: Tensor) -> Tensor:
-        flow = self.flow
-        x, log_det = flow.layer.reverse_and_log_det(value, flow.context)
-        inside = with_event_dim(flow.base.support, flow._axes).check(x)
-        return inside & ~sum_last(log_det, flow._axes - flow.layer.event_dim).isnan()
+        return self.flow._origin(value)[2]
 
     def __repr__(self) -> str:
         return f"Image({self.flow.base.support} under {type(self.flow.layer).__name__})"
@@ -150,9 +168,9 @@ def _check_base(base: Any, layer: "Reversible") -> None:
             f"{name} changes volumes, so it needs a continuous distribution; got "
             f"{type(base).__name__}. Use a discrete flow, or pass the variable's .value."
         )
-    if is_real(base.support) and not (layer.discrete or layer.domain is None):
-        if not is_real(layer.domain):
-            raise ValueError(
-                f"{name} is defined on {layer.domain}, but {type(base).__name__} takes any real "
-                "value. Choose a distribution within that domain."
-            )
+    bounded = not (layer.discrete or layer.domain is None or is_real(layer.domain))
+    if bounded and is_real(base.support):
+        raise ValueError(
+            f"{name} is defined on {layer.domain}, but {type(base).__name__} takes any real "
+            "value. Choose a distribution within that domain."
+        )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +51,7 @@ class MADE(nn.Module):
     """
 
     positions: Tensor
+    _steps: Tensor
 
     def __init__(
         self,
@@ -89,19 +91,18 @@ class MADE(nn.Module):
     @property
     def output(self) -> MaskedLinear:
         """The last layer. Its rows are grouped by position, in the order of generation."""
-        return self.linears[-1]  # type: ignore[return-value]
+        return cast(MaskedLinear, self.linears[-1])
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         """Every position's output, from one pass."""
         x = as_float_tensor(x)
         check_features(self, x, (self.length, self.in_features))
-        if not self._in_order:
-            x = x.index_select(-2, self.positions)
-        hidden = joined(checked_context(self, context, self.context_features), x.flatten(-2))
+        context = checked_context(self, context, self.context_features)
+        hidden = joined(context, self._rearranged(x, self.positions).flatten(-2))
         for linear, activation in zip(self.linears, self.activations, strict=False):
             hidden = activation(linear(hidden))
         output = self.output(hidden).unflatten(-1, (self.length, self.out_features))
-        return output if self._in_order else output.index_select(-2, self.positions.argsort())
+        return self._rearranged(output, self._steps)
 
     def generate(
         self,
@@ -116,7 +117,7 @@ class MADE(nn.Module):
         its inputs are ready, so the loop does the arithmetic of one ``forward``.
         """
         rows, width = math.prod(batch_shape), self.context_features
-        first, *later = self.linears
+        first, *later = cast(list[MaskedLinear], self.linears)
         from_context, *from_step = first.weight.split([width, *[self.in_features] * self.length], 1)
         # Units run down the first axis, so that the ready ones are contiguous.
         pending = first.bias[:, None].expand(-1, rows)
@@ -142,9 +143,16 @@ class MADE(nn.Module):
         inputs = torch.stack([chosen[position] for position in range(self.length)], 1)
         return inputs.reshape(*batch_shape, self.length, self.in_features)
 
+    def _rearranged(self, values: Tensor, positions: Tensor) -> Tensor:
+        if self._direction:
+            return values if self._direction > 0 else values.flip(-2)
+        return values.index_select(-2, positions)
+
     def _read_order(self, *_: object) -> None:
         self.order: list[int] = self.positions.tolist()
-        self._in_order = self.order == sorted(self.order)
+        self.register_buffer("_steps", self.positions.argsort(), persistent=False)
+        rising = sorted(self.order)
+        self._direction = 1 if self.order == rising else -1 if self.order == rising[::-1] else 0
 
 
 def _positions(order: str | Sequence[int] | Tensor, length: int) -> list[int]:

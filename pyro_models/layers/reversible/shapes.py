@@ -26,6 +26,8 @@ def is_real(constraint: constraints.Constraint | None) -> bool:
     """Whether ``constraint`` allows every real value."""
     while isinstance(constraint, constraints.independent):
         constraint = constraint.base_constraint
+    if isinstance(constraint, constraints.cat | constraints.stack):
+        return all(map(is_real, constraint.cseq))
     return isinstance(constraint, type(constraints.real))
 
 

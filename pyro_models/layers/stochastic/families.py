@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from pyro_models import distributions
-from pyro_models.layers.stochastic.base import StochasticOutput, positive_integer
+from pyro_models.layers.stochastic.base import StochasticOutput
+from pyro_models.modules import positive_integer
 
 
 class Normal(StochasticOutput):
