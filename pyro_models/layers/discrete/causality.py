@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from inference.program import evaluation_mode
 from pyro_models.layers.discrete.one_hot import one_hot
 
-PROBE_ROWS = 8
-# Short sequences repeat their positions, since a leak may show only for some classes.
-LEAST_PROBES = 32
+# Short sequences repeat their steps, since a leak may show only for some classes.
+PROBES = 32
+CHUNK_ENTRIES = 2**22
 # Convolutions by FFT or Winograd's method spread rounding errors over all positions.
 ROUNDING = 1e-5
 
@@ -19,7 +19,7 @@ class CausalityCheck:
     """Changes random sequences from some step on, and compares the outputs up to that step.
 
     A network that starts at zero shows its leaks only once it is trained, so the check repeats
-    when parameters change: at a few steps during training, and at every step otherwise.
+    when parameters change: at ``PROBES`` steps during training, and at every step otherwise.
     """
 
     def __init__(self) -> None:
@@ -37,12 +37,10 @@ class CausalityCheck:
         if state == self.state and (self.complete or training):
             return
         generator = torch.Generator().manual_seed(self.count)
-        if training:
-            steps = torch.randperm(len(order), generator=generator)[:PROBE_ROWS]
-        else:
-            steps = torch.arange(max(len(order), LEAST_PROBES)) % len(order)
+        steps = torch.randperm(max(len(order), PROBES), generator=generator) % len(order)
+        steps = steps[:PROBES] if training else steps
         with torch.no_grad(), evaluation_mode(network):
-            for chunk in steps.split(PROBE_ROWS):
+            for chunk in steps.split(max(CHUNK_ENTRIES // shape.numel(), 1)):
                 _probe(run, like, order, chunk, generator)
         self.state, self.complete, self.count = state, not training, self.count + 1
 
