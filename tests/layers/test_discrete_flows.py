@@ -255,3 +255,12 @@ def test_dropout_is_no_leak_and_the_check_draws_no_noise():
     fresh, state = layers.DiscreteAutoregressiveFlow(Recurrent(3, 3)), torch.get_rng_state()
     fresh.reverse(space(4, 3))
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_kept_distribution_follows_the_weights():
+    flow, base, x = stack(3, 3), layers.TrainableCategorical(3, 3), space(3, 3)
+    kept = flow.distribution(base)
+    kept.log_prob(x)
+    scrambled(flow), scrambled(base)
+    torch.testing.assert_close(kept.log_prob(x), base.log_prob(flow.reverse(x)))
+    assert kept.expand([2]).sample([5]).shape == (5, 2, 3, 3)

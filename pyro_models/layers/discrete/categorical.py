@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import constraints
 
 from pyro_models.layers.discrete.one_hot import check_shape, codes_of, one_hot
+from pyro_models.layers.reversible.shapes import broadcast
 
 # What the gradient takes as the log-probability of an impossible class.
 IMPOSSIBLE = -30.0
@@ -66,14 +67,37 @@ class TrainableCategorical(nn.Module):
         return "length={}, vocab_size={}".format(*self.logits.shape)
 
 
+class _LiveCategorical(dist.TorchDistribution):
+    """Reads the module at each call, as a flow's distribution does its layers."""
+
+    arg_constraints: dict = {}  # noqa: RUF012
+    support = constraints.independent(constraints.one_hot, 1)
+
+    def __init__(self, module: TrainableCategorical, batch_shape: Any = ()) -> None:
+        self.module = module
+        super().__init__(torch.Size(batch_shape), module.logits.shape)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
+        return _LiveCategorical(self.module, batch_shape)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return self.module.sample((*sample_shape, *self.batch_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        score = self.module.log_prob(value)
+        return score.expand(broadcast(score.shape, self.batch_shape))
+
+
 def differentiable_base(base: Any) -> Any:
     """``base``, or its equal with a gradient for its value. One without either is refused."""
     if isinstance(base, TrainableCategorical):
-        return base()
+        return _LiveCategorical(base)
+    if not isinstance(base, torch.distributions.Distribution):
+        raise TypeError(f"The base must be a distribution; got {type(base).__name__}.")
     if isinstance(base, torch.distributions.Independent):
         inner = differentiable_base(base.base_dist)
         return dist.Independent(inner, base.reinterpreted_batch_ndims)
-    if isinstance(base, DifferentiableOneHotCategorical):
+    if isinstance(base, DifferentiableOneHotCategorical | _LiveCategorical):
         return base
     if type(base).log_prob is torch.distributions.OneHotCategorical.log_prob:
         return DifferentiableOneHotCategorical(logits=base.logits)
@@ -92,8 +116,9 @@ def _is_one_hot(support: Any) -> bool:
     return isinstance(support, type(constraints.one_hot))
 
 
+@torch.enable_grad()
 def _passes_gradient(base: Any) -> bool:
-    if not torch.is_grad_enabled():
+    if torch.is_inference_mode_enabled():
         return True
     with torch.random.fork_rng():
         value = base.sample().detach().requires_grad_()
