@@ -325,7 +325,15 @@ class _Probe(Run):
             value = value.to(self.dtype)
         # Marked before it is scored, since a transform may cache what it computes from the value.
         self.mode.dependence.mark(value, DISCRETE if self.is_discrete(msg) else CONTINUOUS)
-        self._record(msg, "latent", value, fn.log_prob(value))
+        try:
+            log_prob = fn.log_prob(value)
+        except NotImplementedError:  # a flow without an inverse scores only its own draws
+            if not fn.has_rsample:
+                raise
+            value = fn.rsample()
+            log_prob = fn.log_prob(value)
+            self.mode.dependence.mark(value, CONTINUOUS)
+        self._record(msg, "latent", value, log_prob)
         return value
 
     def _choose(self, msg: Message, shape: torch.Size) -> Tensor:

@@ -6,7 +6,7 @@ can be recorded and compiled. It then gets the rate factor as a tensor, and may 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,9 @@ NETWORK_RATE, DISTRIBUTION_RATE = 1e-3, 0.05
 # Steps over which squared gradients are averaged. Those of a location or a scale shrink by orders
 # of magnitude early in a fit, and a long memory of the first ones would stall it.
 NETWORK_MEMORY, DISTRIBUTION_MEMORY = 1000, 100
+FLOW_RATE = 5e-3
+# The root mean square of a normal's whitened gradients is about one at its optimum.
+CALM_GRADIENT = 3.0
 MAX_MEMORY = 1e6  # 1 - 1 / memory must stay below one in float32
 MOMENTUM, EPSILON = 0.9, 1e-8
 REVIEW_EVERY = 20
@@ -46,12 +49,25 @@ class Adam:
         # These never need long strides, and under heavy-tailed gradients would run away with them.
         self.unit_free: set[Tensor] = set()
 
-    def whiten(self, loc: Tensor, factor: Tensor) -> None:
-        """Step the parameters of a ``JointNormal`` in its own coordinates."""
-        self._whitened.append(_Whitened(loc, factor, self.lr or DISTRIBUTION_RATE))
+    def whiten(self, loc: Tensor, factor: Tensor, flow: Sequence[Tensor] = ()) -> None:
+        """Step a ``JointNormal`` in its own coordinates, along with the ``flow`` of its noise."""
+        weights = _Group(self.lr or FLOW_RATE, NETWORK_MEMORY, roams=False, forgets=False)
+        for weight in flow:
+            weights.add(weight)
+        self._whitened.append(_Whitened(loc, factor, self.lr or DISTRIBUTION_RATE, weights))
+
+    @property
+    def holds_flows(self) -> bool:
+        """Flows start at rest. Or they would contort themselves to do their normal's travelling."""
+        return any(normal.flow.moments and not normal.released for normal in self._whitened)
+
+    def release_flows(self) -> None:
+        for normal in self._whitened:
+            normal.released.fill_(1)
 
     def add(self, parameters: list[Tensor]) -> None:
         taken = {tensor for normal in self._whitened for tensor in (normal.loc, normal.factor)}
+        taken |= {m.value for normal in self._whitened for m in normal.flow.moments}
         for parameter in parameters:
             if parameter in taken:
                 continue
@@ -193,7 +209,7 @@ class _Group:
     def state(self) -> list[Tensor]:
         return [self._clock, *(tensor for m in self.moments for tensor in m.state())]
 
-    def update(self, gradients: Gradients, rate_factor: Scalar) -> Scalar:
+    def update(self, gradients: Gradients, rate_factor: Scalar, brake: Scalar = 1.0) -> Scalar:
         """Take a step, and say whether it ended with a review."""
         moments = [m for m in self.moments if m.value in gradients]
         if not moments:
@@ -207,7 +223,7 @@ class _Group:
                 count *= stretch / old_stretch
         rate, decay = self.rate * rate_factor, 1 - 1 / (self.memory * stretch)
         starts = [m.value.clone() for m in moments if self.roams]
-        _descend(moments, [gradients[m.value] for m in moments], rate, decay)
+        _descend(moments, [gradients[m.value] for m in moments], rate * brake, decay)
         for m, start in zip(moments, starts, strict=False):
             m.value.copy_(start.lerp(m.value, m.roaming[0]))
         due = steps + 1 == self.period
@@ -227,20 +243,22 @@ class _Whitened:
     Like a natural gradient (Amari 1998), they do not slow down on a narrow, tilted posterior.
     """
 
-    def __init__(self, loc: Tensor, factor: Tensor, rate: float) -> None:
-        self.loc, self.factor = loc, factor
+    def __init__(self, loc: Tensor, factor: Tensor, rate: float, flow: _Group) -> None:
+        self.loc, self.factor, self.flow = loc, factor, flow
         self.shift, self.change = torch.zeros_like(loc), torch.zeros_like(factor)
         self.rounded_off = torch.zeros_like(loc)
         self.groups = [_Group(rate, DISTRIBUTION_MEMORY, roams, True) for roams in (True, False)]
         for group, tensor in zip(self.groups, (self.shift, self.change), strict=True):
             group.add(tensor)
+        self.released = loc.new_zeros(())
         self.on_diagonal = torch.eye(len(loc), dtype=torch.bool, device=loc.device)
         # The noise of a whole row of the factor adds up in one variance.
         self.damping = torch.full_like(factor, min(1, 4 / len(loc))).fill_diagonal_(1)
 
     def state(self) -> list[Tensor]:
         own = [self.shift, self.change, self.rounded_off]
-        return own + [tensor for group in self.groups for tensor in group.state()]
+        own += [tensor for group in self.groups for tensor in group.state()]
+        return [*own, self.released, *self.flow.state()] if self.flow.moments else own
 
     def update(self, gradients: Gradients, rate_factor: Scalar) -> None:
         if self.loc not in gradients or self.factor not in gradients:
@@ -254,6 +272,8 @@ class _Whitened:
         start = self.shift.clone()
         self.change.zero_()
         reviewed, _ = [group.update(whitened, rate_factor) for group in self.groups]
+        if self.flow.moments:
+            self._update_flow(gradients, rate_factor)
         # A move can be below the precision of a large location, so what is rounded off is carried.
         move = cholesky @ (self.shift - start) + self.rounded_off
         moved = self.loc + move
@@ -266,3 +286,14 @@ class _Whitened:
         change = self.change * self.damping
         log_diagonal = self.factor.diagonal() + change.diagonal()
         self.factor.copy_((cholesky @ to_cholesky(change)).tril(-1) + log_diagonal.diag())
+
+    def _update_flow(self, gradients: Gradients, rate_factor: Scalar) -> None:
+        """It slows down, and scales down what it remembers, while the normal is far off."""
+        square = self.groups[0].moments[0].square.mean()
+        brake: Scalar = (CALM_GRADIENT**2 / square).clamp(max=1).sqrt()
+        weights = (m.value for m in self.flow.moments)
+        calmed = {weight: gradients[weight] * brake for weight in weights if weight in gradients}
+        brake = brake * self.released
+        self.flow.update(
+            calmed, rate_factor, brake if torch.is_tensor(rate_factor) else brake.item()
+        )

@@ -221,7 +221,7 @@ def _make_adam(pair: Pair, data: Data, lr: float | None, row_bound: bool) -> Ada
     for guide in pair.autoguides:
         adam.unit_free.update(unit_free_parameters(guide))
         if isinstance(guide, JointNormal):
-            adam.whiten(guide.loc, guide.factor)
+            adam.whiten(guide.loc, guide.factor, guide.flow_weights())
     return adam
 
 

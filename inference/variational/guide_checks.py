@@ -13,7 +13,7 @@ from torch.distributions import TransformedDistribution, constraints
 from inference.program import ModelError, check_names
 from inference.program.sites import value_shape
 from inference.variational.guides import covered_sites, has_moving_support, support_of
-from inference.variational.joint_normal import MovingJointNormal
+from inference.variational.joint_normal import follows_bounds
 from inference.variational.sites import (
     Recorder,
     Site,
@@ -40,9 +40,14 @@ def check_sites(pair: "Pair", prior: Sites, guide_run: Recorder) -> None:
     }
     if not pair.inspection.branches:
         check_names(drawn, prior, "the guide")
-    fixed = (guide for guide in pair.autoguides if not isinstance(guide, MovingJointNormal))
+    # As one of several, a guide cannot see the others' draws.
+    fixed = (
+        guide
+        for guide in pair.autoguides
+        if not (follows_bounds(guide) and drawn.keys() <= covered_sites(guide).keys())
+    )
     automatic = {name for guide in fixed for name in covered_sites(guide)}
-    if not runs_model(pair.given_guide):  # as one of several, a guide cannot see the others' draws
+    if not runs_model(pair.given_guide):
         automatic |= {name for name, site in drawn.items() if "prior" in site["infer"]}
     for name in filter(prior.__contains__, drawn):
         guide_site, model_site = drawn[name], prior[name]

@@ -129,7 +129,7 @@ def plan_automatic_guide(sites: Sites, plate: str) -> dict[str, list[str]]:
     sizes = {name: site["value"].numel() for name, site in continuous.items()}
     whole = [name for name, site in continuous.items() if not _is_by_row(site, plate)]
     whole.sort(key=sizes.__getitem__)
-    joint = _within(whole, sizes, MAX_JOINT_SIZE)
+    joint = smallest_sites({name: sizes[name] for name in whole})
     slopes = sum(sizes[name] for name in joint)
     conditional = _within(whole[len(joint) :], sizes, MAX_SLOPES // slopes) if joint else []
     independent = [name for name in continuous if name not in {*joint, *conditional}]
@@ -148,6 +148,11 @@ def _is_by_row(site: Site, plate: str) -> bool:
     )
 
 
+def smallest_sites(sizes: dict[str, int]) -> list[str]:
+    """The sites that get a full covariance. The small ones are what the others depend on."""
+    return _within(sorted(sizes, key=sizes.__getitem__), sizes, MAX_JOINT_SIZE)
+
+
 def _within(names: list[str], sizes: dict[str, int], limit: int) -> list[str]:
     """As many of the first names as hold ``limit`` numbers together."""
     totals = accumulate(sizes[name] for name in names)
@@ -157,17 +162,17 @@ def _within(names: list[str], sizes: dict[str, int], limit: int) -> list[str]:
 def automatic_guide(model: Callable, plan: dict[str, list[str]]) -> Callable:
     """Normal guides in unconstrained space (Kucukelbir et al. 2017, ADVI), following ``plan``."""
     if "sequential" in plan:
-        return AutoNormalMessenger(model, init_loc_fn=_starting_value)
+        return AutoNormalMessenger(model, init_loc_fn=starting_value)
     conditional = plan.get("conditional", [])
     if "moving" in plan:
-        return MovingJointNormal(model, _starting_value, conditional)
+        return MovingJointNormal(model, starting_value, conditional)
     parts: list[Callable] = []
     if plan["joint"]:
         shown = _showing(model, {*plan["joint"], *conditional})
-        parts.append(JointNormal(shown, _starting_value, conditional))
+        parts.append(JointNormal(shown, starting_value, conditional))
     if plan["independent"]:
         shown = _showing(model, set(plan["independent"]))
-        parts.append(AutoNormal(shown, init_loc_fn=_starting_value))
+        parts.append(AutoNormal(shown, init_loc_fn=starting_value))
     return combine_guides(*parts)
 
 
@@ -209,7 +214,7 @@ def _showing(model: Callable, names: set[str]) -> Callable:
     )
 
 
-def _starting_value(site: Site) -> Tensor:
+def starting_value(site: Site) -> Tensor:
     """The prior mean, but at most one for a positive site, as vague priors reach far too high."""
     value, support = feasible_value(site), support_of(site["fn"])
     with suppress(NotImplementedError):

@@ -222,6 +222,8 @@ class _Bound:
     def _can_reparameterise_twice(self, batch: Batch, plain: Draw) -> bool:
         if not all(s["fn"].has_rsample and _has_fixed_support(s) for s, _ in plain.proposal):
             return False
+        if not any(site["value"].requires_grad for site, _ in plain.proposal):
+            return False  # a flow's fixed noise: the second pass would change nothing
         try:
             with _Detached(plain.values()), SetValues(_rows_of(plain)):
                 again = self.weigher.draw(batch)
@@ -248,10 +250,21 @@ def _is_one_layer(pair: Pair, batch: Batch, plain: Draw) -> bool:
     # A transform's cache leads gradients round the value.
     if any(isinstance(unwrap(site["fn"]), TransformedDistribution) for site, _ in plain.proposal):
         return False
+    if any(_is_scored_from_cache(*density) for density in plain.proposal):
+        return False
     if not all(map(is_random, pair.first_run[1].sites.values())):
         return False
     with pair.on(batch):
         return plain.values().keys() <= unread_draws(pair.guide, batch.args, batch.kwargs)
+
+
+def _is_scored_from_cache(site: Site, density: Tensor) -> bool:
+    """Whether the density was computed without the value, as a flow does for its last draw."""
+    value = site["value"]
+    if not (value.requires_grad and density.requires_grad):
+        return False
+    (slope,) = torch.autograd.grad(density.sum(), value, retain_graph=True, allow_unused=True)
+    return slope is None
 
 
 def _has_fixed_support(site: Site) -> bool:

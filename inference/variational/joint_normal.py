@@ -27,6 +27,8 @@ class JointNormal(AutoContinuous):
     at a cost linear in the number of groups.
     """
 
+    follows_bounds = False  # whether it runs the model, for bounds that depend on other latents
+
     def __init__(
         self, model: Callable, init_loc_fn: Callable, conditional: Collection[str] = ()
     ) -> None:
@@ -35,8 +37,14 @@ class JointNormal(AutoContinuous):
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         super()._setup_prototype(*args, **kwargs)
-        start, shapes = self._init_loc(), self._unconstrained_shapes
-        self._parts = [(name in self.conditional, shape.numel()) for name, shape in shapes.items()]
+        self._parts = self._partition({n: s.numel() for n, s in self._unconstrained_shapes.items()})
+        self._create_parameters(self._init_loc())
+
+    def _partition(self, sizes: dict[str, int]) -> list[tuple[bool, int]]:
+        """Runs of numbers in site order: whether each is conditional, and its length."""
+        return [(name in self.conditional, size) for name, size in sizes.items()]
+
+    def _create_parameters(self, start: Tensor) -> None:
         apart = torch.cat([torch.full((size,), flag) for flag, size in self._parts])
         loc, other = start[~apart], start[apart]
         self.loc = nn.Parameter(loc)
@@ -56,10 +64,18 @@ class JointNormal(AutoContinuous):
         if not self.conditional:
             return joint
         noise = torch.linalg.solve_triangular(cholesky, (joint - loc)[..., None], upper=False)
-        scale = self.conditional_log_scale.exp()
-        mean = self.conditional_loc + scale * (noise[..., 0] @ self._slopes().T)
+        mean, scale = self._given(noise[..., 0])
         others = pyro.sample(f"{name}_given", dist.Normal(mean, scale).to_event(1), infer=auxiliary)
         return self._in_site_order(joint, others)
+
+    def flow_weights(self) -> list[Tensor]:
+        """What a subclass trains to reshape the noise. It is no network of the user's."""
+        return []
+
+    def _given(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and sd of the conditional numbers, given the joint ones in standard units."""
+        scale = self.conditional_log_scale.exp()
+        return self.conditional_loc + scale * (noise @ self._slopes().T), scale
 
     def _slopes(self) -> Tensor:
         """In units of both sds, and damped, since the noise of a row's steps adds up."""
@@ -86,6 +102,8 @@ class MovingJointNormal(JointNormal):
     It runs the model up to its last latent, to map each draw into the bounds that hold then.
     """
 
+    follows_bounds = True
+
     def __init__(
         self, model: Callable, init_loc_fn: Callable, conditional: Collection[str] = ()
     ) -> None:
@@ -95,6 +113,8 @@ class MovingJointNormal(JointNormal):
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         if self.prototype_trace is None:
             self._setup_prototype(*args, **kwargs)
+        if not self.follows_bounds:
+            return super().forward(*args, **kwargs)
         return self._constrained(self.sample_latent(), args, kwargs)
 
     @torch.no_grad()
@@ -136,6 +156,10 @@ class _Placing(Messenger):
     def _pyro_post_sample(self, msg: Site) -> None:
         if msg["name"] in self.values:
             self.values[msg["name"]] = msg["value"]
+
+
+def follows_bounds(guide: Any) -> bool:
+    return isinstance(guide, JointNormal) and guide.follows_bounds
 
 
 def to_cholesky(factor: Tensor) -> Tensor:

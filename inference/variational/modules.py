@@ -9,6 +9,8 @@ from pyro.infer.autoguide import AutoContinuous
 from pyro.poutine.messenger import unwrap
 from torch import Tensor, nn
 
+from inference.variational.joint_normal import JointNormal
+
 _CONTAINERS = ("torch.nn.modules.module", "torch.nn.modules.container", "torch.nn.modules.lazy")
 
 
@@ -27,7 +29,8 @@ def reachable_modules(program: Any, label: str) -> dict[str, nn.Module]:
 def layer_weights(modules: Iterable[nn.Module]) -> set[Tensor]:
     """The parameters of the ``torch.nn`` layers, and their subclasses, within ``modules``.
 
-    The biases of an autoguide's flow are left out: they are its locations and scales.
+    The biases of an autoguide's flow are left out: they are its locations and scales. So is all of
+    a ``JointNormal``, which has steps of its own.
     """
     parts = [module for root in modules for module in root.modules()]
     flows = (module for module in parts if isinstance(module, AutoContinuous))
@@ -43,7 +46,8 @@ def layer_weights(modules: Iterable[nn.Module]) -> set[Tensor]:
         )
         for parameter in module.parameters(recurse=False)
     }
-    return weights - biases
+    normals = (module for module in parts if isinstance(module, JointNormal))
+    return weights - biases - {weight for normal in normals for weight in normal.flow_weights()}
 
 
 def _innermost(program: Any) -> Any:

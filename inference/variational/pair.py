@@ -222,7 +222,8 @@ class Pair:
         return {name: tensor.shape for name, tensor in scratch.unconstrained.items()}
 
     def _repaired_guide(self, batch: Batch, repairs: Any) -> Callable:
-        if messenger_guides(self.given_guide) or isinstance(self.given_guide, MovingJointNormal):
+        may_run_model = any(isinstance(guide, MovingJointNormal) for guide in self.autoguides)
+        if may_run_model or messenger_guides(self.given_guide):
             return repairs(self.given_guide)
         if not self._is_hand_written():
             return self.given_guide

@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from inference.program import seeded
+from inference.variational.adam import Adam
 from inference.variational.annealing import kl_weight
 from inference.variational.batches import Data, Loaded
 from inference.variational.checkpoint import Checkpoint
@@ -36,6 +37,10 @@ from inference.variational.stream import BatchStream
 from inference.variational.torch_steps import TorchSteps
 
 MIN_WINDOW, MAX_WINDOW = 100, 2000
+# A flow gains slowly, so it takes a long window to tell progress from noise. On torch, whose
+# steps cost far more, the last hundredths of a nat are not worth that.
+FLOW_WINDOWS = {"native": 600, "torch": 200}
+LONGEST_HOLD = 3000  # steps for which a flow waits, in a run of known length
 # Native steps between two updates of the progress bar, or chances to interrupt.
 NATIVE_BLOCK = 2000
 # A guide that keeps leaving the compiled branch is better off on torch.
@@ -80,6 +85,7 @@ class Training:
                     bar.set_postfix_str(f"loss {history[:step][-20:].mean():.6g}", refresh=False)
                 bar.update(len(losses))
                 settled = self._has_settled(step)
+                self._release_flows(step)
                 done = self._is_asked_to_stop() or settled
                 if self.checkpoint and self.checkpoint.is_due(done or step == self._limit):
                     self.checkpoint.save(self.fit, self._state_dict(settled))
@@ -111,15 +117,40 @@ class Training:
         if self.team:
             self.team.follow_first(self._tensors())
         self._native: NativeSteps | None = None
-        # Whole epochs, so that windows hold the same rows and differ only by progress.
-        epoch = self.data.steps_per_epoch
-        self._window = min(epoch * math.ceil(MIN_WINDOW / epoch), MAX_WINDOW)
-        has_network = not pair.parameters.layer_weights().isdisjoint(self._torch.parameters)
         normals = [guide for guide in pair.autoguides if isinstance(guide, JointNormal)]
+        self._has_flow = any(normal.flow_weights() for normal in normals)
+        self._window = self._whole_epochs(MIN_WINDOW)
+        has_network = not pair.parameters.layer_weights().isdisjoint(self._torch.parameters)
         drifts = [] if has_network else [Drift(normal) for normal in normals]
         # A network goes on gaining a little for a very long time.
         self._plateaus = Plateaus(self._window, 1e-3 if has_network else 1e-5, drifts)
         self._early_stopping = EarlyStopping()
+        self._pace_for_flows()
+
+    def _holds_flows(self) -> bool:
+        return self._has_flow and isinstance(self.optimizer, Adam) and self.optimizer.holds_flows
+
+    def _release_step(self) -> int:
+        """The last step at which flows may still wait for their normals."""
+        return self._limit if self.steps is None else min(self.steps // 3, LONGEST_HOLD)
+
+    def _release_flows(self, step: int) -> None:
+        """Once the normals have stalled, let the flows move too."""
+        if self._holds_flows() and (self._plateaus.reductions or step >= self._release_step()):
+            assert isinstance(self.optimizer, Adam)
+            self.optimizer.release_flows()
+            self._pace_for_flows()
+
+    def _pace_for_flows(self) -> None:
+        """Start the schedule anew. It ignores drift, as a flow and its normal can trade shifts."""
+        if self._has_flow and self.steps is None and not self._holds_flows():
+            self._window = self._whole_epochs(FLOW_WINDOWS["native" if self._native else "torch"])
+            self._plateaus = Plateaus(self._window, self._plateaus.relative_tolerance)
+
+    def _whole_epochs(self, steps: int) -> int:
+        """A length at which windows hold the same rows, and differ only by progress."""
+        epoch = self.data.steps_per_epoch
+        return min(epoch * math.ceil(steps / epoch), MAX_WINDOW)
 
     def _advance(self, step: int) -> np.ndarray:
         """Take one or more steps, but not past the next point at which something is decided."""
@@ -133,6 +164,8 @@ class Training:
         if self.steps is not None and not self.validate:
             block *= math.ceil(NATIVE_BLOCK / block)
         end = min((step // block + 1) * block, self._limit) if self._native else step + 1
+        if self._holds_flows():
+            end = min(end, max(self._release_step(), step + 1))
         numbers = np.arange(step, end)
         rates = np.full(len(numbers), self._plateaus.rate_factor)
         controls = Controls(
@@ -217,6 +250,7 @@ class Training:
         if is_first and not np.isclose(self._probe(), state["probe"], 1e-4, 1e-4, equal_nan=True):
             raise checkpoint.refusal("the model, guide or objective gives another loss")
         self._torch.load_state_dict(state["steps"])
+        self._pace_for_flows()
         self._plateaus.load_state_dict(state["plateaus"], self._torch.parameters)
         self._early_stopping.load_state_dict(state["early_stopping"], self._tensors())
         return state["settled"]

@@ -15,6 +15,7 @@ import inference
 from pyro_models.arrays import as_float_tensor, check_width, refuse_entries
 from pyro_models.modules import evaluating, register_parameter, register_parameters
 from pyro_models.vae.networks import Decoder, Encoder
+from pyro_models.vae.priors import code_flow, context_features, normal_parameters, split_prior
 
 LIKELIHOODS = ("bernoulli", "normal")
 _GREY = (
@@ -25,6 +26,7 @@ _GREY = (
 # Without a floor, a constant feature drives its noise to zero and the likelihood to infinity.
 _LEAST_NOISE = 0.01
 _ELEMENTS_PER_CHUNK = 2**20
+_FLOW_PARTICLES = 100
 
 
 class VariationalAutoencoder(nn.Module):
@@ -40,8 +42,14 @@ class VariationalAutoencoder(nn.Module):
         likelihood: ``"bernoulli"`` on the decoder's logits, or ``"normal"`` around its output
             with a learned scale for each feature.
         activation: The class of the hidden layers' activation, such as ``nn.SiLU``.
-        prior: A ``Normal`` or ``MultivariateNormal`` over codes. The default is standard.
-        encoder: A module from ``(rows, input_dim)`` to the code's mean and log variance.
+        prior: A ``Normal`` or ``MultivariateNormal`` over codes, or a flow's distribution with
+            one as its base. The default is standard.
+        prior_flow: A reversible layer or transform that the prior's draws pass through. It is
+            trained with the decoder.
+        posterior_flow: One that the encoder's draws pass through (Rezende and Mohamed 2015). If
+            it has ``context_features``, the encoder also supplies that context.
+        encoder: A module from ``(rows, input_dim)`` to the code's mean and log variance,
+            and perhaps a context for ``posterior_flow``.
         decoder: A module from ``(rows, latent_dim)`` to ``(rows, input_dim)``.
     """
 
@@ -57,7 +65,9 @@ class VariationalAutoencoder(nn.Module):
         *,
         likelihood: str = "bernoulli",
         activation: type[nn.Module] = nn.Tanh,
-        prior: torch.distributions.Distribution | None = None,
+        prior: Any = None,
+        prior_flow: Any = None,
+        posterior_flow: Any = None,
         encoder: nn.Module | None = None,
         decoder: nn.Module | None = None,
     ) -> None:
@@ -65,13 +75,23 @@ class VariationalAutoencoder(nn.Module):
         if likelihood not in LIKELIHOODS:
             raise ValueError(f"likelihood must be one of {LIKELIHOODS}; got {likelihood!r}.")
         self.input_dim, self.latent_dim, self.likelihood = input_dim, latent_dim, likelihood
+        prior, own_flow = split_prior(prior)
+        if own_flow is not None:
+            prior_flow = own_flow if prior_flow is None else [own_flow, prior_flow]
+        self.prior_flow = code_flow(prior_flow, "The prior's flow")
+        self.posterior_flow = code_flow(posterior_flow, "posterior_flow")
+        self._context_features = context_features(self.posterior_flow)
+        if context_features(self.prior_flow):
+            raise ValueError("The prior's flow has no context to read. Leave out context_features.")
         if encoder is None:
-            encoder = Encoder(input_dim, hidden_dims, latent_dim, activation)
+            encoder = Encoder(
+                input_dim, hidden_dims, latent_dim, activation, self._context_features
+            )
         if decoder is None:
             decoder = Decoder(latent_dim, list(reversed(hidden_dims)), input_dim, activation)
         self.encoder, self.decoder = encoder, decoder
 
-        loc, scale = _prior_parameters(prior, latent_dim)
+        loc, scale = normal_parameters(prior, latent_dim)
         self.register_buffer("prior_loc", loc)
         self.register_buffer("prior_scale", scale)
         if likelihood == "normal":
@@ -85,7 +105,7 @@ class VariationalAutoencoder(nn.Module):
 
     def model(self, x: Any = None, rows: int = 1) -> Tensor:
         """The Pyro model. It observes ``x`` or, without it, generates ``rows`` rows."""
-        register_parameters(self, "vae", exclude="encoder")
+        register_parameters(self, "vae", exclude=("encoder", "posterior_flow"))
         if self.likelihood == "normal":
             register_parameter(self.data_loc, "vae", "data_loc")
             register_parameter(self.data_scale, "vae", "data_scale")
@@ -98,6 +118,8 @@ class VariationalAutoencoder(nn.Module):
     def guide(self, x: Any) -> Tensor:
         """The amortised Pyro guide, ``z ~ encode(x)``."""
         register_parameters(self.encoder, "vae.encoder")
+        if self.posterior_flow is not None:
+            register_parameters(self.posterior_flow, "vae.posterior_flow")
         posterior = self._encode(self._matrix(x))  # the model checks the values
         with pyro.plate("data", posterior.batch_shape[0], dim=-1):
             return pyro.sample("z", posterior)
@@ -134,11 +156,13 @@ class VariationalAutoencoder(nn.Module):
     @property
     def prior(self) -> Any:
         """``p(z)``, with event shape ``(latent_dim,)``."""
-        if self.prior_scale.dim() == 2:
-            return dist.MultivariateNormal(
-                self.prior_loc, scale_tril=self.prior_scale, validate_args=False
-            )
-        return dist.Normal(self.prior_loc, self.prior_scale, validate_args=False).to_event(1)
+        loc, scale = self.prior_loc, self.prior_scale
+        base: Any
+        if scale.dim() == 2:
+            base = dist.MultivariateNormal(loc, scale_tril=scale, validate_args=False)
+        else:
+            base = dist.Normal(loc, scale, validate_args=False).to_event(1)
+        return base if self.prior_flow is None else self.prior_flow.distribution(base)
 
     def encode(self, x: Any) -> Any:
         """``q(z | x)``: a distribution with batch ``(rows,)`` and event ``(latent_dim,)``."""
@@ -165,9 +189,15 @@ class VariationalAutoencoder(nn.Module):
         return dist.Normal(loc, scale, validate_args=False).to_event(1)
 
     def reconstruct(self, x: Any) -> Tensor:
-        """The mean of ``p(x | z)`` at the mean code of each row; shape ``(rows, input_dim)``."""
+        """The mean of ``p(x | z)`` at the mean code of each row; shape ``(rows, input_dim)``.
+
+        With a posterior flow, the code is the encoder's mean passed through it.
+        """
         with evaluating(self):
-            return self.decode(self.encode(x).mean).mean
+            posterior = self.encode(x)
+            if self.posterior_flow is None:
+                return self.decode(posterior.mean).mean
+            return self.decode(self.posterior_flow(posterior.base.mean, posterior.context)).mean
 
     def sample(self, n: int, *, mean: bool = False, seed: int | None = None) -> Tensor:
         """``n`` new rows, ``(n, input_dim)``; with ``mean``, their means given the drawn codes."""
@@ -178,9 +208,12 @@ class VariationalAutoencoder(nn.Module):
     def kl_divergence(self, x: Any, particles: int | None = None) -> Tensor:
         """``KL(q(z | x) || p(z))`` of each row: analytic, or averaged over ``particles`` draws.
 
-        Against the standard prior it is ``-sum(1 + log_variance - mean^2 - variance) / 2``.
+        Against the standard prior it is ``-sum(1 + log_variance - mean^2 - variance) / 2``. A
+        flow has no such formula, so ``particles`` is then 100 by default.
         """
         posterior = self.encode(x)
+        if particles is None and (self.prior_flow, self.posterior_flow) != (None, None):
+            particles = _FLOW_PARTICLES
         if particles is None:
             return torch.distributions.kl_divergence(posterior, self.prior)
         z = posterior.rsample([_checked_particles(particles)])
@@ -204,7 +237,7 @@ class VariationalAutoencoder(nn.Module):
         posterior = self._encode(x)
         total = x.new_full([len(x)], -math.inf)
         for draws in chunks:
-            z = posterior.sample([draws])
+            z = posterior.rsample([draws])  # a flow scores such a draw without its inverse
             weights = self.decode(z).log_prob(x) + self.prior.log_prob(z) - posterior.log_prob(z)
             total = total.logaddexp(weights.logsumexp(0))
         return total
@@ -213,12 +246,24 @@ class VariationalAutoencoder(nn.Module):
         if self.likelihood == "normal":
             x = (x - self.data_loc) / self.data_scale
         output, shape = self.encoder(x), (len(x), self.latent_dim)
-        if isinstance(output, Tensor) or [part.shape for part in output] != [shape, shape]:
+        if isinstance(output, Tensor) or [part.shape for part in output[:2]] != [shape, shape]:
             raise ValueError(
                 f"The encoder must return a mean and a log variance, each of shape {shape}."
             )
-        mean, log_variance = output
-        return dist.Normal(mean, (0.5 * log_variance).exp(), validate_args=False).to_event(1)
+        mean, log_variance, *extra = output
+        base = dist.Normal(mean, (0.5 * log_variance).exp(), validate_args=False).to_event(1)
+        if self.posterior_flow is None:
+            return base
+        context = extra[0] if extra else None
+        if context is None and self._context_features:
+            context = torch.cat([mean, log_variance], -1)
+            if context.shape[-1] != self._context_features:
+                raise ValueError(
+                    f"posterior_flow reads {self._context_features} context features. Return them "
+                    "as the encoder's third output, or give the flow context_features="
+                    f"{context.shape[-1]} to read the mean and log variance."
+                )
+        return self.posterior_flow.distribution(base, context)
 
     def _matrix(self, x: Any) -> Tensor:
         x = as_float_tensor(x.toarray() if scipy.sparse.issparse(x) else x, self.prior_loc)
@@ -247,22 +292,3 @@ def _checked_particles(particles: int) -> int:
     if particles < 1:
         raise ValueError(f"particles must be at least 1; got {particles}.")
     return particles
-
-
-def _prior_parameters(prior: Any, latent_dim: int) -> tuple[Tensor, Tensor]:
-    """The location and the scale: a vector, or a Cholesky factor for a correlated prior."""
-    if prior is None:
-        return torch.zeros(latent_dim), torch.ones(latent_dim)
-    base = prior.base_dist if isinstance(prior, torch.distributions.Independent) else prior
-    if isinstance(base, torch.distributions.Normal) and base.loc.shape in [(), (latent_dim,)]:
-        parts = base.loc.expand(latent_dim), base.scale.expand(latent_dim)
-    elif isinstance(base, torch.distributions.MultivariateNormal) and base.loc.shape == (
-        latent_dim,
-    ):
-        parts = base.loc, base.scale_tril
-    else:
-        raise ValueError(
-            f"prior must be a Normal or MultivariateNormal over {latent_dim} values; got {prior}."
-        )
-    loc, scale = (part.detach().to(torch.get_default_dtype(), copy=True) for part in parts)
-    return loc, scale

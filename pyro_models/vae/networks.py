@@ -9,7 +9,10 @@ from pyro_models.vae.linear import Linear
 
 
 class Encoder(nn.Module):
-    """Maps data ``(..., input_dim)`` to the mean and log variance, each ``(..., latent_dim)``."""
+    """Maps data ``(..., input_dim)`` to the mean and log variance, each ``(..., latent_dim)``.
+
+    With ``context_features``, a third output of that width is there for a flow to read.
+    """
 
     def __init__(
         self,
@@ -17,13 +20,14 @@ class Encoder(nn.Module):
         hidden_dims: Sequence[int],
         latent_dim: int,
         activation: type[nn.Module] = nn.Tanh,
+        context_features: int = 0,
     ) -> None:
         super().__init__()
-        self.layers = _perceptron([input_dim, *hidden_dims, 2 * latent_dim], activation)
+        self._widths = [latent_dim, latent_dim] + ([context_features] if context_features else [])
+        self.layers = _perceptron([input_dim, *hidden_dims, sum(self._widths)], activation)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        mean, log_variance = self.layers(x).chunk(2, dim=-1)
-        return mean, log_variance
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self.layers(x).split_with_sizes(self._widths, -1)
 
 
 class Decoder(nn.Module):

@@ -1,0 +1,277 @@
+"""A normalising flow as the guide of any continuous Pyro model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.messenger import Messenger
+from torch import Tensor, nn
+
+from inference.program import ModelError
+from inference.program.sites import is_plate
+from inference.variational.adapters import without_discrete
+from inference.variational.guides import (
+    covered_sites,
+    has_moving_support,
+    smallest_sites,
+    starting_value,
+)
+from inference.variational.joint_normal import MovingJointNormal, to_cholesky
+from pyro_models.layers import (
+    AffineAutoregressive,
+    AffineCoupling,
+    Reverse,
+    Reversible,
+    ReversibleSequential,
+    as_layer,
+)
+from pyro_models.layers.reversible.shapes import is_real
+from pyro_models.modules import register_parameters
+
+_HIDDEN = 32
+_LEADING = 8  # how many numbers lead when every site is too large for a full covariance
+
+
+class FlowGuide(MovingJointNormal):
+    """``latents = constrain(loc + L flow(noise))``, with standard normal noise.
+
+    A Pyro autoguide for all of a model's continuous latents (Rezende and Mohamed 2015,
+    Variational Inference with Normalizing Flows). ``loc`` and ``L`` carry the units and the
+    correlations, so the flow only learns the shape. ``L`` is a full Cholesky factor for the
+    smallest sites, up to 64 numbers; the others are linear in those. Only the flow's forward
+    direction is ever run. The parameters stay in this module and out of Pyro's global store.
+
+    Args:
+        model: A Pyro model. Its discrete latents are left to be summed out.
+        flow: A bijection of ``(..., latent_dim)`` real numbers: a reversible layer, a torch, Pyro
+            or zuko transform, or a function from ``latent_dim`` to one. By default, two inverse
+            autoregressive layers (Kingma et al. 2016) after a skewing of each number.
+    """
+
+    # A PyroModule would file its parameters in the global store, where two guides share them.
+    __getattr__ = nn.Module.__getattr__
+    __setattr__ = nn.Module.__setattr__
+
+    def __init__(self, model: Callable, flow: Any = None) -> None:
+        if not callable(model) or isinstance(model, Reversible | torch.distributions.Transform):
+            raise TypeError(f"The model comes first, and then the flow; got {model!r}.")
+        super().__init__(model, _traced_start)
+        # The dtype and device to build in, for ``.double()`` before the first call.
+        self.like = nn.Parameter(torch.empty(0), requires_grad=False)
+        is_made_later = flow is None or _is_factory(flow)
+        self._make_flow = flow if is_made_later else None
+        self.flow: Any = None if is_made_later else as_layer(flow)
+
+    def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
+        """All the latents in unconstrained space, ``(..., latent_dim)``."""
+        register_parameters(self, self._pyro_name)
+        name = f"_{self._pyro_name}"
+        auxiliary: Any = {"is_auxiliary": True}
+        standard = dist.Normal(self.loc.new_zeros(self.latent_dim), 1.0).to_event(1)
+        latent, log_det = self._push(pyro.sample(f"{name}_noise", standard, infer=auxiliary))
+        # A point mass carries the Jacobian, so no density ever needs the flow's inverse.
+        return pyro.sample(f"{name}_latent", dist.Delta(latent, -log_det, 1), infer=auxiliary)
+
+    def flow_weights(self) -> list[Tensor]:
+        weights = () if self.flow is None else self.flow.parameters()
+        return [weight for weight in weights if weight.requires_grad]
+
+    def median(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(
+            "A flow has no closed-form median or quantiles. Take them from the draws of "
+            "fit.sample or pyro.infer.Predictive."
+        )
+
+    quantiles = median
+
+    def _push(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        shaped, log_det = self.flow.forward_and_log_det(noise)
+        if self.flow.event_dim == 0:
+            log_det = log_det.sum(-1)
+        leading = shaped[..., : len(self.loc)]
+        latent = self.loc + leading @ to_cholesky(self.factor).T
+        log_det = log_det + self.factor.diagonal().sum()
+        if not self.conditional:
+            return latent, log_det
+        mean, scale = self._given(leading)
+        others = mean + scale * shaped[..., len(self.loc) :]
+        return self._in_site_order(latent, others), log_det + self.conditional_log_scale.sum()
+
+    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        given = self._model
+        self._model = (_InWholePlates()(without_discrete(self.model)),)
+        try:
+            with torch.enable_grad():
+                super()._setup_prototype(*args, **kwargs)
+        except BaseException:
+            self.prototype_trace = None  # or the next call would take the guide for ready
+            raise
+        finally:
+            self._model = given
+        self.follows_bounds = any(map(has_moving_support, covered_sites(self).values()))
+
+    def _partition(self, sizes: dict[str, int]) -> list[tuple[bool, int]]:
+        joint = {name: sizes[name] for name in smallest_sites(sizes)}
+        if not sum(joint.values()):
+            joint = {min(filter(sizes.get, sizes), key=sizes.__getitem__): _LEADING}
+        self.conditional = frozenset(n for n, size in sizes.items() if size > joint.get(n, 0))
+        return [
+            part
+            for name, size in sizes.items()
+            for part in ((False, joint.get(name, 0)), (True, size - joint.get(name, 0)))
+            if part[1]
+        ]
+
+    def _create_parameters(self, start: Tensor) -> None:
+        if "loc" in self._parameters:
+            return self._check_loaded_sizes()
+        dtype = torch.promote_types(start.dtype, self.like.dtype)
+        flow = self.flow
+        if flow is None and self._make_flow is None:
+            flow = _default_flow(len(start), sum(n for apart, n in self._parts if not apart))
+        elif flow is None:
+            flow = as_layer(self._make_flow(len(start)))
+        start = start.to(dtype)
+        _check_flow(flow.to(start), start)
+        self.flow = flow
+        super()._create_parameters(start)
+
+    def _check_loaded_sizes(self) -> None:
+        leading = sum(size for apart, size in self._parts if not apart)
+        others = len(self._parameters.get("conditional_loc", ()))
+        if (len(self.loc), others) != (leading, self.latent_dim - leading):
+            raise ModelError(
+                f"The loaded state is for {len(self.loc) + others} latent numbers, laid out "
+                f"otherwise than this model's {self.latent_dim}. Use the model that was fitted."
+            )
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        """A guide that has not run yet takes its sizes from the state."""
+        if "loc" not in self._parameters and f"{prefix}loc" in state:
+            loc = state[f"{prefix}loc"]
+            others = len(state.get(f"{prefix}conditional_loc", ()))
+            self._parts = [(False, len(loc)), (True, others)]
+            self.conditional = frozenset(["unknown until it runs"] if others else [])
+            self._create_parameters(loc.new_zeros(len(loc) + others, device=self.like.device))
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pyro's version takes the model away from the original. A copy traces it afresh."""
+        return {**vars(self), "master": None, "prototype_trace": None, "plates": {}}
+
+
+class _InWholePlates(Messenger):
+    """Refuses a latent in a batch of rows, and hides Python loops, which autoguides reject."""
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["is_observed"] or is_plate(msg):
+            return
+        for frame in msg["cond_indep_stack"]:
+            if frame.full_size not in (None, frame.size):
+                raise ModelError(
+                    f"FlowGuide cannot draw site {msg['name']!r} for a batch of the rows of plate "
+                    f"{frame.name!r}, since it holds all rows jointly. Give that site to "
+                    "AutoNormal through combine_guides, or fit without batches."
+                )
+        msg["cond_indep_stack"] = tuple(f for f in msg["cond_indep_stack"] if f.vectorized)
+
+
+def maps_real_vectors(flow: Reversible) -> bool:
+    """Whether it is a bijection of all real vectors. A plain module need not name its range."""
+    declared = [part.codomain for part in flow.modules() if isinstance(part, Reversible)]
+    if flow.codomain is not None and flow.domain is not None:
+        declared = [flow.domain, flow.codomain]
+    is_onto = all(end is None or is_real(end) for end in declared)
+    return is_onto and not (flow.discrete or flow.added_axes or flow.event_dim > 1)
+
+
+def _traced_start(site: Any) -> Tensor | None:
+    """The value asks for a gradient, which shows the bounds that are computed from it."""
+    if site["fn"].support.is_discrete:
+        return None
+    return starting_value(site).clone().requires_grad_()
+
+
+def _is_factory(flow: Any) -> bool:
+    return callable(flow) and not (isinstance(flow, nn.Module | torch.distributions.Transform))
+
+
+@torch.no_grad()
+def _check_flow(flow: Reversible, start: Tensor) -> None:
+    """Refuse a flow that does not map this many real numbers onto all real numbers."""
+    size = len(start)
+    remedy = "Pass a function of the size, such as flow=lambda size: layers.SplineCoupling(size)."
+    if not maps_real_vectors(flow):
+        raise ModelError(
+            "The flow must map all real numbers onto all real numbers. Leave out layers such as "
+            "Exp and Sigmoid: the guide itself puts each latent into its support."
+        )
+    noise = torch.randn(256, size, dtype=start.dtype, device=start.device)
+    try:
+        shaped, log_det = flow.forward_and_log_det(noise)
+    except (ValueError, RuntimeError, IndexError) as error:
+        raise ModelError(
+            f"The flow fails on the model's {size} latent numbers ({error}). {remedy}"
+        ) from error
+    if shaped.shape != noise.shape or log_det.shape != noise.shape[: 2 - flow.event_dim]:
+        raise ModelError(f"The flow does not keep the shape of {size} latent numbers. {remedy}")
+
+
+def _default_flow(size: int, leading: int) -> Reversible:
+    """Autoregressive in both directions among the leading numbers, which then steer the rest."""
+    layers: list[Reversible] = [_SinhArcsinh(size)]
+    if leading > 1:
+        hidden = [max(_HIDDEN, leading)]
+        mixing = ReversibleSequential(
+            *(
+                Reverse(AffineAutoregressive(leading, hidden, order=order, activation=nn.SiLU))
+                for order in ("right-to-left", "left-to-right")
+            )
+        )
+        layers.append(mixing if leading == size else _OnLeading(mixing, leading))
+    if leading < size:
+        mask = torch.arange(size) < leading
+        layers.append(AffineCoupling(size, [8], mask=mask, activation=nn.SiLU))
+    return ReversibleSequential(*layers)
+
+
+class _SinhArcsinh(Reversible):
+    """``sinh(tail * asinh(x) + skew)`` (Jones and Pewsey 2009, Sinh-arcsinh distributions)."""
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.skew = nn.Parameter(torch.zeros(features))
+        self.log_tail = nn.Parameter(torch.zeros(features))
+
+    def forward_and_log_det(self, x: Tensor, context: Any = None) -> tuple[Tensor, Tensor]:
+        y = (self.log_tail.exp() * x.asinh() + self.skew).sinh()
+        return y, self._log_slope(x, y)
+
+    def reverse_and_log_det(self, y: Tensor, context: Any = None) -> tuple[Tensor, Tensor]:
+        x = ((y.asinh() - self.skew) / self.log_tail.exp()).sinh()
+        return x, -self._log_slope(x, y)
+
+    def _log_slope(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.log_tail + 0.5 * ((1 + y.square()) / (1 + x.square())).log()
+
+
+class _OnLeading(Reversible):
+    """A layer on the first ``count`` numbers, which leaves the others as they are."""
+
+    event_dim = 1
+
+    def __init__(self, layer: Reversible, count: int) -> None:
+        super().__init__()
+        self.layer, self.count = layer, count
+
+    def forward_and_log_det(self, x: Tensor, context: Any = None) -> tuple[Tensor, Tensor]:
+        return self._through(self.layer.forward_and_log_det, x)
+
+    def reverse_and_log_det(self, y: Tensor, context: Any = None) -> tuple[Tensor, Tensor]:
+        return self._through(self.layer.reverse_and_log_det, y)
+
+    def _through(self, step: Callable, values: Tensor) -> tuple[Tensor, Tensor]:
+        leading, log_det = step(values[..., : self.count])
+        return torch.cat([leading, values[..., self.count :]], -1), log_det
