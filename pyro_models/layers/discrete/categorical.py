@@ -99,7 +99,8 @@ def differentiable_base(base: Any) -> Any:
         return dist.Independent(inner, base.reinterpreted_batch_ndims)
     if isinstance(base, DifferentiableOneHotCategorical | _LiveCategorical):
         return base
-    if type(base).log_prob is torch.distributions.OneHotCategorical.log_prob:
+    stock = torch.distributions.OneHotCategorical
+    if isinstance(base, stock) and type(base).log_prob is stock.log_prob:
         return DifferentiableOneHotCategorical(logits=base.logits)
     if not _is_one_hot(base.support) or not _passes_gradient(base):
         raise ValueError(
