@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from pyro.distributions.transforms import BatchNorm, ELUTransform
 from torch import Tensor, nn
-from torch.distributions import Transform, constraints
+from torch.distributions import Distribution, StackTransform, Transform, constraints
 from torch.distributions.transforms import _InverseTransform
 
 from pyro_models.layers.reversible.base import Reversible
-from pyro_models.layers.reversible.shapes import is_real, sum_last
+from pyro_models.layers.reversible.shapes import check_log_det, is_real, sum_last, with_event_dim
 
 
 class TransformLayer(Reversible):
@@ -37,9 +38,12 @@ class TransformLayer(Reversible):
         described = source if hasattr(source, "domain") else self._described()
         if not getattr(described, "bijective", True):
             raise ValueError(f"{type(source).__name__} is not a bijection, so it has no reverse.")
-        self.domain, self.codomain = described.domain, described.codomain
-        self.event_dim = described.domain.event_dim
-        self.added_axes = described.codomain.event_dim - self.event_dim
+        self.reads_context = not isinstance(source, Transform)
+        least = int(hasattr(source, "condition"))  # a row of the context steers a whole vector
+        self.domain = with_event_dim(described.domain, least)
+        self.codomain = with_event_dim(_codomain(described), least)
+        self.event_dim = self.domain.event_dim
+        self.added_axes = self.codomain.event_dim - self.event_dim
         self._forget()
 
     def forward_value(self, x: Tensor, context: Tensor | None = None) -> Tensor:
@@ -48,13 +52,18 @@ class TransformLayer(Reversible):
 
     def reverse_value(self, y: Tensor, context: Tensor | None = None) -> Tensor:
         with self._fresh(context) as transform:
-            return self._inverted(transform, y)
+            x, codomain = self._inverted(transform, y), _codomain(transform)
+            if is_real(codomain) or codomain.event_dim:
+                return x
+            return x.where(codomain.check(y) | x.isinf(), math.nan)  # not what a clamp left
 
     def forward_and_log_det(
         self, x: Tensor, context: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         with self._fresh(context) as transform:
-            if hasattr(transform, "call_and_ladj"):
+            if isinstance(transform, BatchNorm):
+                y, log_det = transform(x), _batch_norm_log_det(transform)
+            elif hasattr(transform, "call_and_ladj"):
                 y, log_det = transform.call_and_ladj(x)
             else:
                 y = transform(x)
@@ -67,8 +76,9 @@ class TransformLayer(Reversible):
         with self._fresh(context) as transform:
             x = self._inverted(transform, y)
             log_det = transform.log_abs_det_jacobian(x, y)
-            if not is_real(transform.codomain):  # some inverses clamp what they cannot reach
-                log_det = log_det.where(transform.codomain.check(y), math.nan)
+            codomain = _codomain(transform)
+            if y.numel() and not is_real(codomain):  # some inverses clamp what they cannot reach
+                log_det = log_det.where(codomain.check(y), math.nan)
             return x, -self._per_event(transform, log_det, y)
 
     def forward_shape(self, shape: torch.Size, context: Tensor | None = None) -> torch.Size:
@@ -124,12 +134,28 @@ class TransformLayer(Reversible):
 
     def _per_event(self, transform: Transform, log_det: Tensor, y: Tensor) -> Tensor:
         axes = transform.codomain.event_dim
+        if isinstance(transform, StackTransform):  # it does not sum over the axis that it stacks
+            axes = y.dim() - log_det.dim()
         log_det = log_det.expand(y.shape[: y.dim() - axes])
         return sum_last(log_det, self.event_dim + self.added_axes - axes)
 
 
 class _OnVectors:
     domain = codomain = constraints.real_vector
+
+
+def _codomain(transform: Any) -> constraints.Constraint:
+    """Pyro declares that an ELU is positive."""
+    return _ABOVE_MINUS_ONE if isinstance(transform, ELUTransform) else transform.codomain
+
+
+_ABOVE_MINUS_ONE = constraints.greater_than(-1.0)
+
+
+def _batch_norm_log_det(transform: Any) -> Tensor:
+    """In training, Pyro's uses the batch's variance, which only the reverse direction does."""
+    spread = (transform.moving_variance + transform.epsilon).sqrt()
+    return (spread / transform.constrained_gamma).log()
 
 
 def _held_by(value: Any) -> Iterator[Any]:
@@ -139,7 +165,7 @@ def _held_by(value: Any) -> Iterator[Any]:
     if isinstance(value, list | tuple):
         for part in value:
             yield from _held_by(part)
-    elif isinstance(value, Transform) and not isinstance(value, nn.Module):
+    elif isinstance(value, Transform | Distribution) and not isinstance(value, nn.Module):
         for name, part in vars(value).items():
             link_back = name == "_inv" and not isinstance(value, _InverseTransform)
             if not (link_back or name.startswith("_cache")):
@@ -151,6 +177,8 @@ class ModuleLayer(Reversible):
 
     The module acts on each entry, unless it has an ``event_dim``.
     """
+
+    reads_context = False
 
     def __init__(self, module: Any) -> None:
         super().__init__()
@@ -177,14 +205,7 @@ class ModuleLayer(Reversible):
         return x, -self._log_det(x)
 
     def _log_det(self, x: Tensor) -> Tensor:
-        name, shape = type(self.module).__name__, x.shape[: x.dim() - self.event_dim]
         if not hasattr(self.module, "log_det_jacobian"):
+            name = type(self.module).__name__
             raise NotImplementedError(f"{name} needs a log_det_jacobian(x) to carry a density.")
-        log_det = self.module.log_det_jacobian(x)
-        if getattr(log_det, "shape", None) != shape:
-            raise ValueError(
-                f"{name}.log_det_jacobian must give shape {tuple(shape)} for an input of shape "
-                f"{tuple(x.shape)}; got {tuple(getattr(log_det, 'shape', ()))}. If it sums over "
-                "the last axis, set event_dim = 1 on the module."
-            )
-        return log_det
+        return check_log_det(self.module, self.module.log_det_jacobian(x), x, self.event_dim)

@@ -27,7 +27,7 @@ class Autoregressive(Reversible):
         activation: type[nn.Module],
     ) -> None:
         super().__init__()
-        self.curve = curve
+        self.curve, self.reads_context = curve, context_features > 0
         self.network = MADE(
             positive_integer("features", features),
             1,
@@ -53,7 +53,7 @@ class Autoregressive(Reversible):
             log_slopes.append(log_slope)
             return value[:, None]
 
-        y = self.network.generate(choose, batch, context).squeeze(-1)
+        y = self.network.generate(choose, batch, context, x.dtype).squeeze(-1)
         return y, torch.stack(log_slopes).sum(0).reshape(batch)
 
     def reverse_and_log_det(

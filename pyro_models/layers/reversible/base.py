@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Transform, constraints
 
-from pyro_models.arrays import as_float_tensor
 from pyro_models.layers.reversible.distribution import FlowDistribution
+from pyro_models.layers.reversible.inputs import context_for, floats_for
+from pyro_models.layers.reversible.shapes import broadcast, check_log_det, is_real
 from pyro_models.layers.reversible.transform import LayerTransform
 from pyro_models.rv import RandomVariable
 
@@ -17,7 +18,8 @@ class Reversible(nn.Module):
 
     A tensor in gives a tensor out. A random variable in gives a random variable whose density is
     ``log p(y) = log p(x) - log |det dy/dx|``. Tran, Dusenberry, van der Wilk and Hafner (2019),
-    Bayesian Layers. A subclass writes :meth:`forward_and_log_det` and :meth:`reverse_and_log_det`.
+    Bayesian Layers. A subclass writes :meth:`forward_and_log_det` and :meth:`reverse_and_log_det`,
+    or else ``forward(x)``, ``reverse(y)`` and ``log_det_jacobian(x)`` on tensors.
 
     Every method takes an optional ``context`` of shape ``(..., context_features)``, which
     conditional layers read and others ignore.
@@ -27,6 +29,7 @@ class Reversible(nn.Module):
         added_axes: How many more axes ``y`` has than ``x``.
         domain, codomain: Where ``x`` and ``y`` lie. ``codomain`` is None if no constraint says so.
         discrete: Whether the layer rearranges one-hot values, so that no volume changes.
+        reads_context: False if a context changes neither the values nor the shape.
     """
 
     event_dim: int = 0
@@ -34,23 +37,29 @@ class Reversible(nn.Module):
     domain: constraints.Constraint | None = constraints.real
     codomain: constraints.Constraint | None = constraints.real
     discrete: bool = False
+    reads_context: bool = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        written = [name for name in _PUBLIC if name in vars(cls)]
+        if written and "forward_and_log_det" not in vars(cls):
+            _adopt(cls, written)
 
     def forward(self, x: Any, context: Tensor | None = None) -> Tensor:
         """``y`` for a tensor or random variable ``x``."""
         if isinstance(x, RandomVariable):
             return self._transformed_variable(x, context)
-        return self.forward_value(as_float_tensor(x), context)
+        return self.forward_value(floats_for(self, x), context_for(self, context))
 
     def reverse(self, y: Any, context: Tensor | None = None) -> Tensor:
         """``x`` for a tensor or random variable ``y``."""
         if isinstance(y, RandomVariable):
             return Reversed(self)._transformed_variable(y, context)
-        return self.reverse_value(as_float_tensor(y), context)
+        return self.reverse_value(floats_for(self, y), context_for(self, context))
 
     def log_det_jacobian(self, x: Any, context: Tensor | None = None) -> Tensor:
         """``log |det d forward / dx|``, with the shape of ``x`` less ``event_dim`` axes."""
-        value = x.value if isinstance(x, RandomVariable) else as_float_tensor(x)
-        return self.forward_and_log_det(value, context)[1]
+        return self.forward_and_log_det(floats_for(self, x), context_for(self, context))[1]
 
     def distribution(self, base: Any, context: Tensor | None = None) -> FlowDistribution:
         """The Pyro distribution of ``forward(x)`` for ``x ~ base``. It reads the live weights."""
@@ -92,6 +101,15 @@ class Reversible(nn.Module):
         """Check a distribution that is to be pushed through the layer, or replace it."""
         return base
 
+    def fills_reals(self) -> bool:
+        """Whether all real values come out when all go in. Refuses if some may not go in."""
+        if self.domain is not None and not is_real(self.domain):
+            raise ValueError(
+                f"{type(self).__name__} is defined on {self.domain}, but its input takes any real "
+                "value. Choose a distribution within that domain."
+            )
+        return self.domain is not None and is_real(self.codomain)
+
     def _transformed_variable(self, x: RandomVariable, context: Tensor | None) -> RandomVariable:
         base = x.distribution
         # Independent draws along the sample axes may make up the event that the layer mixes.
@@ -99,13 +117,51 @@ class Reversible(nn.Module):
         if borrowed > 0:
             base = base.expand(x.sample_shape[-borrowed:] + base.batch_shape)
         distribution = self.distribution(base, context)
+        needed = distribution.base.batch_shape + distribution.base.event_shape
+        if (
+            distribution.base.batch_shape != base.batch_shape
+            and broadcast(x.shape, needed) != x.shape
+        ):
+            raise ValueError(
+                f"{type(self).__name__} or its context needs draws of shape {tuple(needed)}, but "
+                f"the random variable has shape {tuple(x.shape)}, so one draw would be repeated. "
+                "Give it that shape, or use layer.distribution(base, context)."
+            )
         return RandomVariable.wrap(distribution.push(x.value), distribution)
 
 
 _INCOMPLETE = (
-    "{} must define forward_and_log_det and reverse_and_log_det. Or derive it from nn.Module, "
-    "write forward, reverse and log_det_jacobian, and wrap it with layers.as_layer."
+    "{} must define forward_and_log_det and reverse_and_log_det, or derive straight from "
+    "Reversible and define forward, reverse and log_det_jacobian."
 )
+_PUBLIC = ["forward", "reverse", "log_det_jacobian"]
+
+
+def _adopt(cls: Any, written: list[str]) -> None:
+    """Put a subclass's own three methods where densities and containers will run them."""
+    if written[:2] != _PUBLIC[:2] or cls.forward_and_log_det is not Reversible.forward_and_log_det:
+        raise TypeError(_INCOMPLETE.format(cls.__name__))
+    forward, reverse, log_det_jacobian = (vars(cls).get(name) for name in _PUBLIC)
+    for name in written:
+        delattr(cls, name)
+
+    def log_det(self: Reversible, x: Tensor) -> Tensor:
+        if log_det_jacobian is None:
+            raise NotImplementedError(f"{cls.__name__} needs log_det_jacobian(x) for a density.")
+        return check_log_det(self, log_det_jacobian(self, x), x, self.event_dim)
+
+    def reverse_and_log_det(self: Reversible, y: Tensor, context: Any = None) -> tuple:
+        x = self.reverse_value(y)
+        return x, -log_det(self, x)
+
+    cls.forward_value = lambda self, x, context=None: forward(self, x)
+    cls.reverse_value = lambda self, y, context=None: reverse(self, y)
+    cls.forward_and_log_det = lambda self, x, context=None: (
+        self.forward_value(x),
+        log_det(self, x),
+    )
+    cls.reverse_and_log_det = reverse_and_log_det
+    cls.reads_context, cls.codomain = False, vars(cls).get("codomain")
 
 
 class Reversed(Reversible):
@@ -116,6 +172,7 @@ class Reversed(Reversible):
         self.layer = layer
         self.event_dim, self.added_axes = layer.event_dim + layer.added_axes, -layer.added_axes
         self.domain, self.codomain, self.discrete = layer.codomain, layer.domain, layer.discrete
+        self.reads_context = layer.reads_context
 
     def forward_and_log_det(
         self, x: Tensor, context: Tensor | None = None

@@ -5,13 +5,14 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from pyro.distributions import ConditionalTransform
+from pyro.distributions import ConditionalTransform, transforms
 from torch import Tensor, nn
 from torch.distributions import ComposeTransform, Transform, constraints
 from torch.distributions.transforms import _InverseTransform
 
 from pyro_models.layers.reversible.adapters import ModuleLayer, TransformLayer
 from pyro_models.layers.reversible.base import Reversed, Reversible
+from pyro_models.layers.reversible.permutation import Permute
 from pyro_models.layers.reversible.shapes import is_real, sum_last
 from pyro_models.layers.reversible.transform import LayerTransform
 
@@ -28,6 +29,8 @@ def as_layer(source: Any) -> Reversible:
         return source.layer
     if isinstance(source, _InverseTransform):
         return Reverse(source.inv)
+    if type(source) is transforms.Permute and source.dim == -1:
+        return Permute(source.permutation)  # Pyro leaves its random order out of a state_dict
     if isinstance(source, ComposeTransform):
         return ReversibleSequential(*source.parts)
     if isinstance(source, list | tuple | nn.Sequential | nn.ModuleList):
@@ -70,6 +73,7 @@ class ReversibleSequential(Reversible):
         self.discrete = any(member.discrete for member in members)
         if self.discrete and not all(member.discrete for member in members):
             raise ValueError("Discrete flows and continuous layers cannot share a sequence.")
+        self.reads_context = any(member.reads_context for member in members)
         needed = []
         for member in members:
             needed.append(member.event_dim - self.added_axes)
@@ -124,6 +128,9 @@ class ReversibleSequential(Reversible):
         for layer in self:
             base = layer.prepare_base(base)
         return base
+
+    def fills_reals(self) -> bool:
+        return all(layer.fills_reals() for layer in self)
 
     def _through(
         self, steps: list, direction: int, value: Tensor, context: Tensor | None

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pyro_models.layers.reversible.base import Reversible
 from pyro_models.layers.reversible.curves import Curve, Line, Spline
+from pyro_models.layers.reversible.inputs import PromotedLinear
 from pyro_models.layers.reversible.shapes import check_features, checked_context, joined
 from pyro_models.modules import positive_integer
 
@@ -30,15 +31,16 @@ class Coupling(Reversible):
     ) -> None:
         super().__init__()
         self.curve, self.context_features = curve, context_features
+        self.reads_context = context_features > 0
         kept = _checked_mask(mask, positive_integer("features", features), context_features)
         self.register_buffer("order", (~kept).int().argsort(stable=True))
         self._sizes = [int(kept.sum()), int((~kept).sum())]
         hidden = [positive_integer("hidden_dims", width) for width in hidden_dims]
         widths = [context_features + self._sizes[0], *hidden]
-        output = nn.Linear(widths[-1], curve.size * self._sizes[1])
+        output = PromotedLinear(widths[-1], curve.size * self._sizes[1])
         nn.init.zeros_(output.weight)
         nn.init.zeros_(output.bias)
-        body = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), activation())]
+        body = [part for pair in pairwise(widths) for part in (PromotedLinear(*pair), activation())]
         self.network = nn.Sequential(*body, output)
 
     def forward_and_log_det(

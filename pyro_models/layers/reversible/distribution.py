@@ -9,10 +9,9 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import ComposeTransform, biject_to, constraints, transform_to
 
-from pyro_models.arrays import as_float_tensor
-from pyro_models.layers.reversible.passes import Pass
-from pyro_models.layers.reversible.shapes import broadcast, is_real, sum_last, with_event_dim
-from pyro_models.rv import RandomVariable
+from pyro_models.layers.reversible.inputs import context_for, floats_for, marked
+from pyro_models.layers.reversible.passes import Pass, seen_to_hold
+from pyro_models.layers.reversible.shapes import is_real, sum_last, widened, with_event_dim
 
 if TYPE_CHECKING:
     from pyro_models.layers.reversible.base import Reversible
@@ -32,8 +31,9 @@ class FlowDistribution(TorchDistribution):
         base_axes = len(base.event_shape)
         axes = max(base_axes, layer.event_dim)
         shape = torch.Size(base.batch_shape + base.event_shape)
+        context = context_for(layer, context) if layer.reads_context else None
         if context is not None:
-            shape = broadcast(shape, context.shape[:-1] + (1,) * axes)
+            shape = widened(shape, context, layer.event_dim)
         if len(shape) < axes:
             raise ValueError(
                 f"{type(layer).__name__} mixes the last {axes} axes, but the distribution has "
@@ -80,7 +80,7 @@ class FlowDistribution(TorchDistribution):
         return expanded
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        with torch.no_grad():
+        with torch.no_grad(), marked(is_data=False):
             return self.layer.forward_value(self.base.sample(sample_shape), self.context)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
@@ -90,22 +90,37 @@ class FlowDistribution(TorchDistribution):
         """``layer(x)``, remembered so that scoring it needs no reverse pass."""
         if self.layer.discrete:  # its gradients come from the reverse pass
             return self.layer.forward_value(x, self.context)
-        y, log_det = self.layer.forward_and_log_det(x, self.context)
+        with marked(is_data=False):
+            y, log_det = self.layer.forward_and_log_det(x, self.context)
         self._last = Pass(self.layer, self.context, x, y, log_det)
         return y
 
     def log_prob(self, value: Any) -> Tensor:
-        y = value.value if isinstance(value, RandomVariable) else as_float_tensor(value)
+        y = floats_for(self.layer, value)
         if self._last is not None and self._last.y is y and self._last.still_holds():
             return self._density(self._last.x, -self._last.log_det)
         if self.layer.discrete:
             return self._density(*self.layer.reverse_and_log_det(y, self.context))
-        if self._fills_codomain():
-            if self._validate_args:
+        if y.shape[max(y.dim() - len(self.event_shape), 0) :] != self.event_shape:
+            raise ValueError(
+                f"The flow's events have shape {tuple(self.event_shape)}, which must be the last "
+                f"axes of the value; got {tuple(y.shape)}."
+            )
+        with marked(is_data=not y.requires_grad):
+            return self._scored(y)
+
+    def _scored(self, y: Tensor) -> Tensor:
+        if self._fills_codomain() or not y.numel():
+            if self._validate_args and y.numel():  # torch cannot check an empty batch
                 self._validate_sample(y)
             return self._density(*self.layer.reverse_and_log_det(y, self.context))
         x, log_det, reached = self._origin(y)
         anywhere = transform_to(self.base.support)(torch.zeros_like(x))
+        if (x.requires_grad or log_det.requires_grad) and seen_to_hold(lambda: ~reached):
+            # The NaNs of one unreachable value would spoil the gradient of all the others.
+            stand_in = self.layer.forward_value(anywhere, self.context).detach()
+            safe = y.where(reached[(..., *[None] * len(self.event_shape))], stand_in)
+            x, log_det = self.layer.reverse_and_log_det(safe, self.context)
         x = x.where(reached[(..., *[None] * self._axes)], anywhere)
         missing = ~with_event_dim(constraints.real, len(self.event_shape)).check(y)
         return self._density(x, log_det).where(reached, -math.inf).where(~missing, math.nan)
@@ -143,7 +158,17 @@ class Image(constraints.Constraint):
         self.flow, self.event_dim = flow, len(flow.event_shape)
 
     def check(self, value: Tensor) -> Tensor:
-        return self.flow._origin(value)[2]
+        with marked(is_data=False):
+            return self.flow._origin(value)[2]
+
+    @property
+    def lower_bound(self) -> Tensor:
+        """Minus infinity, needing a gradient if the image moves: guides ask this of a bound."""
+        onto = _onto_image(self)
+        shape = onto.inverse_shape(self.flow.batch_shape + self.flow.event_shape)
+        with marked(is_data=False):
+            point = onto(next(self.flow.layer.parameters(), torch.empty(0)).new_zeros(shape))
+        return point.new_full((), -math.inf).requires_grad_(point.requires_grad)
 
     def __repr__(self) -> str:
         return f"Image({self.flow.base.support} under {type(self.flow.layer).__name__})"
@@ -163,14 +188,26 @@ def _check_base(base: Any, layer: "Reversible") -> None:
         raise TypeError(f"The base must be a distribution; got {type(base).__name__}.")
     if constraints.is_dependent(base.support):
         return
-    if base.support.is_discrete and not layer.discrete:
+    if cast(Any, base.support).is_discrete and not layer.discrete:
         raise ValueError(
             f"{name} changes volumes, so it needs a continuous distribution; got "
             f"{type(base).__name__}. Use a discrete flow, or pass the variable's .value."
         )
-    bounded = not (layer.discrete or layer.domain is None or is_real(layer.domain))
-    if bounded and is_real(base.support):
-        raise ValueError(
-            f"{name} is defined on {layer.domain}, but {type(base).__name__} takes any real "
-            "value. Choose a distribution within that domain."
-        )
+    if is_real(base.support) and not layer.discrete:
+        layer.fills_reals()
+    elif layer.domain is not None and not (layer.discrete or is_real(layer.domain)):
+        (low, high), (least, most) = _bounds(base.support), _bounds(layer.domain)
+        if seen_to_hold(lambda: (low < least) | (high > most)):
+            raise ValueError(
+                f"{name} is defined on {layer.domain}, but {type(base).__name__} takes values in "
+                f"{base.support}. Choose a distribution within that domain."
+            )
+
+
+def _bounds(support: Any) -> tuple[Any, Any]:
+    """The ends of an interval or half line; NaN, which fails every comparison, for other sets."""
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    if not {"lower_bound", "upper_bound"} & vars(support).keys():
+        return math.nan, math.nan
+    return getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)

@@ -9,6 +9,7 @@ from torch.distributions import transforms
 
 from pyro_models.layers.reversible.adapters import TransformLayer
 from pyro_models.layers.reversible.base import Reversible
+from pyro_models.layers.reversible.inputs import IS_DATA, is_latent
 from pyro_models.layers.reversible.shapes import sum_last
 from pyro_models.modules import positive_integer
 
@@ -38,7 +39,15 @@ class Tanh(TransformLayer):
     """``y = tanh(x)``."""
 
     def __init__(self) -> None:
-        super().__init__(transforms.TanhTransform())
+        super().__init__(_ClampedTanh())
+
+
+class _ClampedTanh(transforms.TanhTransform):
+    def _inverse(self, y: Tensor) -> Tensor:
+        edge = (
+            1 - torch.finfo(y.dtype).eps / 2
+        )  # a draw that rounded to 1 must still have a density
+        return y.clamp(-edge, edge).atanh()
 
 
 class Affine(Reversible):
@@ -48,6 +57,8 @@ class Affine(Reversible):
         features: The shape of the two parameters, which are broadcast against the last axes of
             ``x``: a width, or for instance ``(channels, 1, 1)`` for images.
     """
+
+    reads_context = False
 
     def __init__(self, features: int | Sequence[int]) -> None:
         super().__init__()
@@ -90,8 +101,9 @@ class Affine(Reversible):
 class ActNorm(Affine):
     """An ``Affine`` layer that starts out standardising its first batch.
 
-    The first call in training mode, in either direction, sets the parameters so that the output
-    has mean 0 and variance 1 in each feature. After that they are trained like any others.
+    The first call on data in training mode, in either direction, sets the parameters so that the
+    output has mean 0 and variance 1 in each feature. After that they are trained like any others.
+    A distribution's draws, and latents that it scores, are not data.
     Kingma and Dhariwal (2018), Glow.
     """
 
@@ -118,12 +130,14 @@ class ActNorm(Affine):
         return super().reverse_and_log_det(y)
 
     def _first_moments(self, values: Tensor) -> Any:
-        if not self.training or self.initialized:
+        if not (self.training and IS_DATA.get() and values.numel()) or self.initialized:
             return None
         cut = self._batch_axes(values)
         if not values.isfinite().all():
             raise ValueError("ActNorm's first batch has values that are not finite. Remove them.")
         self.initialized.fill_(True)
+        if is_latent(values):  # a prior must not depend on where a sampler happens to start
+            return None
         # One row has no spread, and parameters that were set or trained must stay.
         if values.numel() <= self.loc.numel() or self.loc.any() or self.log_scale.any():
             return None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pyro_models.arrays import as_float_tensor
+from pyro_models.layers.reversible.inputs import context_for, floats_for, promoted_linear
 from pyro_models.layers.reversible.permutation import checked_permutation
 from pyro_models.layers.reversible.shapes import check_features, checked_context, joined
 from pyro_models.modules import positive_integer
@@ -30,7 +30,7 @@ class MaskedLinear(nn.Linear):
         self.register_buffer("mask", mask, persistent=False)
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.linear(input, self.weight * self.mask, self.bias)
+        return promoted_linear(input, self.weight * self.mask, self.bias)
 
 
 class MADE(nn.Module):
@@ -95,7 +95,7 @@ class MADE(nn.Module):
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         """Every position's output, from one pass."""
-        x = as_float_tensor(x)
+        x, context = floats_for(self, x), context_for(self, context)
         check_features(self, x, (self.length, self.in_features))
         context = checked_context(self, context, self.context_features)
         hidden = joined(context, self._rearranged(x, self.positions).flatten(-2))
@@ -109,23 +109,30 @@ class MADE(nn.Module):
         choose: Callable[[int, Tensor], Tensor],
         batch_shape: Sequence[int],
         context: Tensor | None = None,
+        dtype: torch.dtype | None = None,
     ) -> Tensor:
         """Build an input ``(*batch_shape, length, in_features)``, position by position.
 
         ``choose(position, output)`` maps that position's output ``(rows, out_features)`` to its
         input ``(rows, in_features)``, with the batch flattened. Each unit is computed once, when
-        its inputs are ready, so the loop does the arithmetic of one ``forward``.
+        its inputs are ready, so the loop does the arithmetic of one ``forward``. It runs in
+        ``dtype`` if that is wider than the weights'.
         """
         rows, width = math.prod(batch_shape), self.context_features
         first, *later = cast(list[MaskedLinear], self.linears)
-        from_context, *from_step = first.weight.split([width, *[self.in_features] * self.length], 1)
+        dtype = torch.promote_types(dtype or first.weight.dtype, first.weight.dtype)
+        sizes = [width, *[self.in_features] * self.length]
+        from_context, *from_step = _in(dtype, first.weight).split(sizes, 1)
         # Units run down the first axis, so that the ready ones are contiguous.
-        pending = first.bias[:, None].expand(-1, rows)
+        pending = _in(dtype, first.bias)[:, None].expand(-1, rows)
         if (context := checked_context(self, context, width)) is not None:
             context = context.to(pending.dtype).expand(*batch_shape, width)
             pending = pending.addmm(from_context, context.reshape(rows, width).T)
         blocks = [
-            (linear.weight.split(counts), linear.bias[:, None].split(counts))
+            (
+                _in(dtype, linear.weight).split(counts),
+                _in(dtype, linear.bias)[:, None].split(counts),
+            )
             for linear, counts in zip(later, self._counts[1:], strict=True)
         ]
         known = [pending[:0]] * len(later)
@@ -153,6 +160,10 @@ class MADE(nn.Module):
         self.register_buffer("_steps", self.positions.argsort(), persistent=False)
         rising = sorted(self.order)
         self._direction = 1 if self.order == rising else -1 if self.order == rising[::-1] else 0
+
+
+def _in(dtype: torch.dtype, weight: Tensor) -> Tensor:
+    return weight if weight.dtype == dtype else weight.to(dtype)
 
 
 def _positions(order: str | Sequence[int] | Tensor, length: int) -> list[int]:

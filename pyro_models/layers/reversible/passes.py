@@ -1,6 +1,7 @@
 """Remembering one pass through a layer, for exactly as long as it stays true."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -43,11 +44,19 @@ class Pass:
             if any(tensor.is_inference() for tensor in watched):
                 return None
             marks: list = [(id(t), t._version, t.requires_grad, t.dtype) for t in watched]
-            marks += [module.training for module in modules]
+            marks += [v for m in modules for v in vars(m).values() if type(v) in (bool, int, float)]
             values = [t.detach().reshape(-1) for t in own if t.requires_grad and t.is_leaf]
             return marks, torch.cat(values) if values else torch.empty(0)
 
 
+def seen_to_hold(condition: Callable[[], Any]) -> bool:
+    """A check that is no branch of the model, so the compiler skips it. False under ``vmap``."""
+    if torch._C._are_functorch_transforms_active():
+        return False
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return bool(torch.as_tensor(condition()).any())
+
+
 def _tensors_of(module: torch.nn.Module) -> list[Tensor]:
-    held = (*module._parameters.values(), *module._buffers.values())
-    return [t for t in (*held, *vars(module).get("held_tensors", ())) if t is not None]
+    held = (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
+    return [t for t in (*held, *vars(module).get("held_tensors", ())) if isinstance(t, Tensor)]

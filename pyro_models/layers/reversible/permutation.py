@@ -14,6 +14,7 @@ class Permute(Reversible):
     """``y[..., i] = x[..., order[i]]``. The order is saved with the weights."""
 
     event_dim = 1
+    reads_context = False
     order: Tensor
 
     def __init__(self, order: Sequence[int] | Tensor) -> None:

@@ -1,5 +1,7 @@
 """Shapes and constraints that reversible layers share."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +11,11 @@ from torch.distributions import constraints
 def broadcast(*shapes: tuple[int, ...]) -> torch.Size:
     """``torch.broadcast_shapes``, whose first call spends half a second on imports."""
     return torch.Size(np.broadcast_shapes(*shapes))
+
+
+def widened(shape: tuple[int, ...], context: Tensor | None, event_dim: int) -> torch.Size:
+    """``shape`` with the leading axes of the context among its batch axes."""
+    return broadcast(shape, () if context is None else context.shape[:-1] + (1,) * event_dim)
 
 
 def sum_last(values: Tensor, axes: int) -> Tensor:
@@ -29,6 +36,18 @@ def is_real(constraint: constraints.Constraint | None) -> bool:
     if isinstance(constraint, constraints.cat | constraints.stack):
         return all(map(is_real, constraint.cseq))
     return isinstance(constraint, type(constraints.real))
+
+
+def check_log_det(layer: Any, log_det: Any, x: Tensor, event_dim: int) -> Tensor:
+    """The result of a user's ``log_det_jacobian``, which a wrong shape would silently broadcast."""
+    shape = x.shape[: x.dim() - event_dim]
+    if getattr(log_det, "shape", None) != shape:
+        raise ValueError(
+            f"{type(layer).__name__}.log_det_jacobian must give shape {tuple(shape)} for an input "
+            f"of shape {tuple(x.shape)}; got {tuple(getattr(log_det, 'shape', ()))}. If it sums "
+            "over the last axis, set event_dim = 1 on the module."
+        )
+    return log_det
 
 
 def check_features(layer: object, values: Tensor, shape: tuple[int, ...]) -> None:
@@ -57,4 +76,4 @@ def joined(context: Tensor | None, values: Tensor) -> Tensor:
     if context is None:
         return values
     batch = broadcast(context.shape[:-1], values.shape[:-1])
-    return torch.cat([context.to(values.dtype).expand(*batch, -1), values.expand(*batch, -1)], -1)
+    return torch.cat([context.expand(*batch, -1), values.expand(*batch, -1)], -1)

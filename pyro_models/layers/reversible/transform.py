@@ -7,8 +7,9 @@ from pyro.distributions.torch_transform import TransformModule
 from torch import Tensor
 from torch.distributions import constraints
 
+from pyro_models.layers.reversible.inputs import context_for, marked
 from pyro_models.layers.reversible.passes import Pass
-from pyro_models.layers.reversible.shapes import with_event_dim
+from pyro_models.layers.reversible.shapes import widened, with_event_dim
 
 if TYPE_CHECKING:
     from pyro_models.layers.reversible.base import Reversible
@@ -21,7 +22,8 @@ class LayerTransform(TransformModule):
 
     def __init__(self, layer: "Reversible", context: Tensor | None) -> None:
         super().__init__(cache_size=0)
-        self.layer, self.context = layer, context
+        self.layer = layer
+        self.context = context_for(layer, context) if layer.reads_context else None
         axes = layer.event_dim
         self.domain = with_event_dim(layer.domain or constraints.real, axes)
         self.codomain = with_event_dim(layer.codomain or constraints.real, axes + layer.added_axes)
@@ -33,7 +35,8 @@ class LayerTransform(TransformModule):
         return self.layer.forward_and_log_det(x, self.context)
 
     def _call(self, x: Tensor) -> Tensor:
-        y, log_det = self.call_and_ladj(x)
+        with marked(is_data=not x.requires_grad):
+            y, log_det = self.call_and_ladj(x)
         if not self.layer.discrete:
             self._last_forward = Pass(self.layer, self.context, x, y, log_det)
         return y
@@ -42,7 +45,8 @@ class LayerTransform(TransformModule):
         last = self._last_forward
         if last is not None and last.y is y and last.still_holds():
             return last.x
-        x, log_det = self.layer.reverse_and_log_det(y, self.context)
+        with marked(is_data=not y.requires_grad):
+            x, log_det = self.layer.reverse_and_log_det(y, self.context)
         self._last_reverse = Pass(self.layer, self.context, x, y, -log_det)
         return x
 
@@ -53,10 +57,12 @@ class LayerTransform(TransformModule):
         return self.call_and_ladj(x)[1]
 
     def forward_shape(self, shape: Any) -> torch.Size:
-        return self.layer.forward_shape(torch.Size(shape), self.context)
+        shape = widened(shape, self.context, self.domain.event_dim)
+        return self.layer.forward_shape(shape, self.context)
 
     def inverse_shape(self, shape: Any) -> torch.Size:
-        return self.layer.reverse_shape(torch.Size(shape), self.context)
+        shape = widened(shape, self.context, self.codomain.event_dim)
+        return self.layer.reverse_shape(shape, self.context)
 
     def with_cache(self, cache_size: int = 1) -> "LayerTransform":
         return self
