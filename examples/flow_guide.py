@@ -61,7 +61,7 @@ def main(arguments: list[str] | None = None) -> None:
             print(f"{model.__name__}, {label}: ELBO {elbo:.2f}, k-hat {khat:.2f}")
             panels[label] = fit.sample(draws=2000, seed=options.seed)
         # NUTS itself cannot enter the neck of a centred funnel.
-        easy = pyro.poutine.reparam(model, dict.fromkeys(["y", "theta"], LocScaleReparam(0)))
+        easy = pyro.poutine.reparam(model, dict.fromkeys(["y", "theta"], LocScaleReparam(0.0)))
         panels["NUTS"] = inference.sample(easy, draws=500, target_accept=0.95, **quiet)
         for axis, (label, result) in zip(axes, panels.items(), strict=True):
             (x_name, x), (y_name, y) = view(result.posterior).items()

@@ -19,18 +19,11 @@ from inference.variational.guides import (
     starting_value,
 )
 from inference.variational.joint_normal import MovingJointNormal, to_cholesky
-from pyro_models.layers import (
-    AffineAutoregressive,
-    AffineCoupling,
-    Reverse,
-    Reversible,
-    ReversibleSequential,
-    as_layer,
-)
+from pyro_models.default_flow import default_flow
+from pyro_models.layers import Reversible, as_layer
 from pyro_models.layers.reversible.shapes import is_real
 from pyro_models.modules import register_parameters
 
-_HIDDEN = 32
 _LEADING = 8  # how many numbers lead when every site is too large for a full covariance
 
 
@@ -47,7 +40,7 @@ class FlowGuide(MovingJointNormal):
         model: A Pyro model. Its discrete latents are left to be summed out.
         flow: A bijection of ``(..., latent_dim)`` real numbers: a reversible layer, a torch, Pyro
             or zuko transform, or a function from ``latent_dim`` to one. By default, two inverse
-            autoregressive layers (Kingma et al. 2016) after a skewing of each number.
+            autoregressive layers (Kingma et al. 2016) after a reshaping of each number.
     """
 
     # A PyroModule would file its parameters in the global store, where two guides share them.
@@ -130,7 +123,7 @@ class FlowGuide(MovingJointNormal):
         dtype = torch.promote_types(start.dtype, self.like.dtype)
         flow = self.flow
         if flow is None and self._make_flow is None:
-            flow = _default_flow(len(start), sum(n for apart, n in self._parts if not apart))
+            flow = default_flow(len(start), sum(n for apart, n in self._parts if not apart))
         elif flow is None:
             flow = as_layer(self._make_flow(len(start)))
         start = start.to(dtype)
@@ -217,61 +210,3 @@ def _check_flow(flow: Reversible, start: Tensor) -> None:
         ) from error
     if shaped.shape != noise.shape or log_det.shape != noise.shape[: 2 - flow.event_dim]:
         raise ModelError(f"The flow does not keep the shape of {size} latent numbers. {remedy}")
-
-
-def _default_flow(size: int, leading: int) -> Reversible:
-    """Autoregressive in both directions among the leading numbers, which then steer the rest."""
-    layers: list[Reversible] = [_SinhArcsinh(size)]
-    if leading > 1:
-        hidden = [max(_HIDDEN, leading)]
-        mixing = ReversibleSequential(
-            *(
-                Reverse(AffineAutoregressive(leading, hidden, order=order, activation=nn.SiLU))
-                for order in ("right-to-left", "left-to-right")
-            )
-        )
-        layers.append(mixing if leading == size else _OnLeading(mixing, leading))
-    if leading < size:
-        mask = torch.arange(size) < leading
-        layers.append(AffineCoupling(size, [8], mask=mask, activation=nn.SiLU))
-    return ReversibleSequential(*layers)
-
-
-class _SinhArcsinh(Reversible):
-    """``sinh(tail * asinh(x) + skew)`` (Jones and Pewsey 2009, Sinh-arcsinh distributions)."""
-
-    def __init__(self, features: int) -> None:
-        super().__init__()
-        self.skew = nn.Parameter(torch.zeros(features))
-        self.log_tail = nn.Parameter(torch.zeros(features))
-
-    def forward_and_log_det(self, x: Tensor, context: Any = None) -> tuple[Tensor, Tensor]:
-        y = (self.log_tail.exp() * x.asinh() + self.skew).sinh()
-        return y, self._log_slope(x, y)
-
-    def reverse_and_log_det(self, y: Tensor, context: Any = None) -> tuple[Tensor, Tensor]:
-        x = ((y.asinh() - self.skew) / self.log_tail.exp()).sinh()
-        return x, -self._log_slope(x, y)
-
-    def _log_slope(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.log_tail + 0.5 * ((1 + y.square()) / (1 + x.square())).log()
-
-
-class _OnLeading(Reversible):
-    """A layer on the first ``count`` numbers, which leaves the others as they are."""
-
-    event_dim = 1
-
-    def __init__(self, layer: Reversible, count: int) -> None:
-        super().__init__()
-        self.layer, self.count = layer, count
-
-    def forward_and_log_det(self, x: Tensor, context: Any = None) -> tuple[Tensor, Tensor]:
-        return self._through(self.layer.forward_and_log_det, x)
-
-    def reverse_and_log_det(self, y: Tensor, context: Any = None) -> tuple[Tensor, Tensor]:
-        return self._through(self.layer.reverse_and_log_det, y)
-
-    def _through(self, step: Callable, values: Tensor) -> tuple[Tensor, Tensor]:
-        leading, log_det = step(values[..., : self.count])
-        return torch.cat([leading, values[..., self.count :]], -1), log_det

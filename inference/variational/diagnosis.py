@@ -56,6 +56,7 @@ class Weights:
     # How many numbers the guide draws for one weight, and whether they are known to be correlated.
     size: int = 0
     full_covariance: bool = False
+    has_flow: bool = False
 
 
 def diagnose(
@@ -157,8 +158,10 @@ def _better_guide(weights: Weights) -> str:
             f"Hardly any guide passes for {weights.size:,} numbers at once. Judge predictions on "
             "held-out data, or use inference.sample."
         )
+    if weights.has_flow:
+        return "Use inference.sample, or try objective='iwae', which widens the guide."
     if weights.full_covariance or weights.size == 1:
-        return "Use inference.sample, or try objective='iwae' or a flow such as AutoIAFNormal."
+        return "Use inference.sample, or try objective='iwae' or a flow such as FlowGuide."
     return (
         "Use inference.sample, or a guide with correlations, such as AutoMultivariateNormal or "
         "AutoLowRankMultivariateNormal."

@@ -18,6 +18,7 @@ from inference.variational.drawing import (
     explaining_rounding,
     prepare_trained,
 )
+from inference.variational.joint_normal import JointNormal
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch
 from inference.variational.sites import SetValues, frame_of, is_point_mass, latents
@@ -99,6 +100,7 @@ def _weights(weigher: Weigher, batch: Batch, draws: int) -> Weights:
         size=size,
         full_covariance=len(first.proposal) == 1
         and isinstance(first.proposal[0][0]["fn"], MultivariateNormal),
+        has_flow=any(isinstance(g, JointNormal) and g.flow_weights() for g in pair.autoguides),
     )
 
 

@@ -96,3 +96,10 @@ def test_topics_separates_two_subjects(example, capsys):
 
 def test_the_default_corpus_is_large_enough(example):
     assert len(example("topics").read_documents(None)) > 500
+
+
+def test_flow_guide_reports_a_better_bound_than_the_mean_field(example, capsys):
+    example("flow_guide").main([])
+    bounds = [float(found) for found in re.findall(r"ELBO (\S+),", capsys.readouterr().out)]
+    assert len(bounds) == 4 and bounds[1] > bounds[0] and bounds[3] > bounds[2]
+    assert Path("output/flow_guide.png").exists()
