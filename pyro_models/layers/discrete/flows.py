@@ -13,7 +13,7 @@ from pyro_models.layers.discrete.causality import CausalityCheck
 from pyro_models.layers.discrete.modular import ModularAffine
 from pyro_models.layers.discrete.one_hot import REMEDY, check_shape, codes_of, one_hot
 from pyro_models.layers.reversible.base import Reversible
-from pyro_models.layers.reversible.made import MADE, _positions
+from pyro_models.layers.reversible.made import MADE, ordered_positions
 from pyro_models.layers.reversible.shapes import broadcast
 
 
@@ -144,7 +144,7 @@ class DiscreteAutoregressiveFlow(DiscreteFlow):
         self.order = order
         self._check_causality = CausalityCheck()
         if isinstance(network, MADE):
-            if order is not None and _positions(order, network.length) != network.order:
+            if order is not None and ordered_positions(order, network.length) != network.order:
                 raise ValueError("order differs from the MADE's own. Give it to the MADE alone.")
             if network.out_features not in (network.in_features, 2 * network.in_features):
                 raise ValueError(
@@ -184,7 +184,7 @@ class DiscreteAutoregressiveFlow(DiscreteFlow):
             order = network.order
         else:
             stated = "left-to-right" if self.order is None else self.order
-            order = _positions(stated, values.shape[-2])
+            order = ordered_positions(stated, values.shape[-2])
         if type(network) is not MADE:
             self._check_causality(network, partial(self._probe, context=context), values, order)
         return order

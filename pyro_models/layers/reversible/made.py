@@ -71,7 +71,7 @@ class MADE(nn.Module):
             "out_features", in_features if out_features is None else out_features
         )
         self.context_features = context_features
-        self.register_buffer("positions", torch.tensor(_positions(order, length)))
+        self.register_buffer("positions", torch.tensor(ordered_positions(order, length)))
         self.register_load_state_dict_post_hook(MADE._read_order)
         self._read_order()
 
@@ -166,7 +166,7 @@ def _in(dtype: torch.dtype, weight: Tensor) -> Tensor:
     return weight if weight.dtype == dtype else weight.to(dtype)
 
 
-def _positions(order: str | Sequence[int] | Tensor, length: int) -> list[int]:
+def ordered_positions(order: str | Sequence[int] | Tensor, length: int) -> list[int]:
     if not isinstance(order, str):
         return checked_permutation(order, length)
     if order not in ("left-to-right", "right-to-left"):
