@@ -1,8 +1,9 @@
 """Turns a graph into machine code for this processor."""
 
 import ctypes
+import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -59,9 +60,10 @@ class Library:
     def address(self, name: str) -> int:
         return self._engine.get_function_address(name)
 
-    def __del__(self) -> None:
-        # The engine owns a module of the context, so it must go first.
-        if hasattr(self, "_engine"):
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # The engine owns a module of the context, so it must go first. At exit, llvmlite and this
+        # module's globals may be gone already.
+        if hasattr(self, "_engine") and not is_finalizing():
             self._engine.close()
 
 
