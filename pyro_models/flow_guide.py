@@ -54,7 +54,7 @@ class FlowGuide(MovingJointNormal):
         # The dtype and device to build in, for ``.double()`` before the first call.
         self.like = nn.Parameter(torch.empty(0), requires_grad=False)
         is_made_later = flow is None or _is_factory(flow)
-        self._make_flow = flow if is_made_later else None
+        self._make_flow: Any = flow if is_made_later else None
         self.flow: Any = None if is_made_later else as_layer(flow)
 
     def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -133,7 +133,7 @@ class FlowGuide(MovingJointNormal):
 
     def _check_loaded_sizes(self) -> None:
         leading = sum(size for apart, size in self._parts if not apart)
-        others = len(self._parameters.get("conditional_loc", ()))
+        others = len(getattr(self, "conditional_loc", ()))
         if (len(self.loc), others) != (leading, self.latent_dim - leading):
             raise ModelError(
                 f"The loaded state is for {len(self.loc) + others} latent numbers, laid out "

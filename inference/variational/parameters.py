@@ -10,6 +10,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
+from torch.nn.modules.module import _IncompatibleKeys
 
 from inference.program import PYRO_LOCK, ModelError
 from inference.variational.modules import layer_weights, owner, reachable_modules
@@ -109,11 +110,17 @@ class Parameters(Messenger):
 
     def bind_module_state(self) -> None:
         """Copy loaded values into the module tensors that exist by now."""
+        waiting = len(self.unbound_state)
         for key, tensor in self.module_state(lazy=True).items():
             if key in self.unbound_state:
                 if nn.parameter.is_lazy(tensor):
                     tensor.materialize(self.unbound_state[key].shape)
                 _overwrite(key, tensor, self.unbound_state.pop(key))
+        if len(self.unbound_state) < waiting:
+            # As load_state_dict does, so that modules renew what they derive from their state.
+            for part in (part for module in self.modules.values() for part in module.modules()):
+                for hook in part._load_state_dict_post_hooks.values():
+                    hook(part, _IncompatibleKeys([], []))
 
     def _pyro_param(self, msg: Any) -> None:
         if self.unbound_state:

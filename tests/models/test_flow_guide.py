@@ -373,3 +373,14 @@ def test_a_fit_loads_in_a_fresh_process(tmp_path):
     assert float(result.stdout) == names["total"](fit)
     loaded = inference.load(tmp_path / "fit", names["model"], FlowGuide(names["model"]))
     assert np.array_equal(draws(loaded)["z"], draws(fit)["z"])
+
+
+def test_a_flow_with_a_random_order_loads_as_it_was_saved(tmp_path):
+    def flow(size):
+        return layers.Reverse(layers.AffineAutoregressive(size, [16], order=torch.randperm(size)))
+
+    fit = inference.fit(eight_schools, FlowGuide(eight_schools, flow(10)), steps=300, **QUIET)
+    fit.save(tmp_path / "fit")
+    for given in (flow, flow(10)):
+        loaded = inference.load(tmp_path / "fit", eight_schools, FlowGuide(eight_schools, given))
+        assert np.array_equal(draws(loaded)["theta"], draws(fit)["theta"])
