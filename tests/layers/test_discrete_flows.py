@@ -264,3 +264,50 @@ def test_a_kept_distribution_follows_the_weights():
     scrambled(flow), scrambled(base)
     torch.testing.assert_close(kept.log_prob(x), base.log_prob(flow.reverse(x)))
     assert kept.expand([2]).sample([5]).shape == (5, 2, 3, 3)
+
+
+@pytest.mark.parametrize("noise", [nn.Dropout(0.5), nn.BatchNorm1d(3)])
+def test_flows_in_training_mode_are_bijections(noise):
+    flow = layers.ReversibleSequential(
+        layers.DiscreteBipartiteFlow(nn.Sequential(dense(3, 4, 4), noise), [1, 0, 1]),
+        layers.DiscreteAutoregressiveFlow(nn.Sequential(Recurrent(4, 4), noise)),
+        layers.DiscreteAutoregressiveFlow(layers.MADE(3, 4, 4, [16], activation=nn.RReLU)),
+    )
+    flow, x = scrambled(flow), space(3, 4)
+    assert torch.equal(torch.cat([flow.reverse(part) for part in flow(x).split(2)]), x)
+    assert all(module.training for module in flow.modules())
+
+
+def test_a_masked_class_hides_no_leak():
+    network = dense(4, 3, 3)
+    network[1].bias.data[::3] = -1e9
+    with pytest.raises(ValueError, match="not autoregressive"):
+        layers.DiscreteAutoregressiveFlow(network).reverse(space(4, 3))
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse"])
+@pytest.mark.parametrize("logit", [math.nan, -math.inf])
+def test_logits_that_are_not_finite_are_refused(direction, logit):
+    flow = layers.DiscreteAutoregressiveFlow(layers.MADE(3, 4))
+    flow.network.output.bias.data[5] = logit
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        getattr(flow, direction)(space(3, 4))
+
+
+def test_a_base_of_another_length_and_a_bare_recurrent_layer_are_refused():
+    flow, base = stack(4, 4), dist.OneHotCategorical(torch.ones(1, 4))
+    for layer in flow[0], flow[2], flow[3]:
+        with pytest.raises(ValueError, match=r"got shape \(1, 4\)"):
+            layer.distribution(base)
+    with pytest.raises(TypeError, match="not a tuple"):
+        layers.DiscreteAutoregressiveFlow(nn.GRU(4, 4, batch_first=True))(space(3, 4))
+
+
+@pytest.mark.parametrize(("length", "size"), [(1, 1), (1, 4), (3, 1)])
+@pytest.mark.parametrize("hidden", [[], [2]])
+def test_the_smallest_spaces(length, size, hidden):
+    flow = scrambled(layers.DiscreteAutoregressiveFlow(layers.MADE(length, size, 2 * size, hidden)))
+    base = scrambled(layers.TrainableCategorical(length, size))
+    x = space(length, size).view(-1, length, size)
+    assert flow.distribution(base).log_prob(x).exp().sum().item() == pytest.approx(1, abs=1e-5)
+    assert torch.equal(flow.reverse(flow(x)), x)

@@ -30,7 +30,7 @@ class DifferentiableOneHotCategorical(dist.OneHotCategorical):
 
     def log_prob(self, value: Tensor) -> Tensor:
         if value.shape[-1:] != self.event_shape:
-            check_shape(value, None, self.event_shape[0])
+            check_shape(value.shape, None, self.event_shape[0])
         value = value.to(self.logits.dtype)
         exact = self._categorical.log_prob(codes_of(value).squeeze(-1))
         if not value.requires_grad:
@@ -56,7 +56,7 @@ class TrainableCategorical(nn.Module):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The log-probabilities ``(...)`` of one-hot sequences ``(..., length, vocab_size)``."""
-        check_shape(value, *self.logits.shape)
+        check_shape(value.shape, *self.logits.shape)
         return self().log_prob(value)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from inference.program import evaluation_mode
 from pyro_models.layers.discrete.one_hot import one_hot
 
 # Short sequences repeat their steps, since a leak may show only for some classes.
@@ -13,6 +12,8 @@ PROBES = 32
 CHUNK_ENTRIES = 2**22
 # Convolutions by FFT or Winograd's method spread rounding errors over all positions.
 ROUNDING = 1e-5
+# Logits this large rule a class out, and say nothing of the others' rounding.
+MASKED = 1e4
 
 
 class CausalityCheck:
@@ -39,7 +40,7 @@ class CausalityCheck:
         generator = torch.Generator().manual_seed(self.count)
         steps = torch.randperm(max(len(order), PROBES), generator=generator) % len(order)
         steps = steps[:PROBES] if training else steps
-        with torch.no_grad(), evaluation_mode(network):
+        with torch.no_grad():
             for chunk in steps.split(max(CHUNK_ENTRIES // shape.numel(), 1)):
                 _probe(run, like, order, chunk, generator)
         self.state, self.complete, self.count = state, not training, self.count + 1
@@ -66,12 +67,13 @@ def _probe(
         run(one_hot(rows[..., None].to(like.device), vocab_size, like.dtype))
         for rows in (codes, changed)
     )
-    differs = (before - after).abs().amax(-1) > ROUNDING * before.abs().amax()
+    sizes = before.abs()
+    differs = ((before - after).abs() > ROUNDING * sizes.where(sizes < MASKED, 0).amax()).any(-1)
     leaks = differs.cpu() & (rank <= steps[:, None])
     if leaks.any():
         raise ValueError(
             f"The network is not autoregressive in the flow's order: its output at position "
-            f"{leaks.nonzero()[0, 1]} depends on the input there or later, so probabilities would "
-            "be wrong. Shift a causal network's input by one position, pass the order that it "
-            "follows as order=, or use layers.MADE."
+            f"{leaks.nonzero()[0, 1]} is random or depends on the input there or later, so "
+            "probabilities would be wrong. Shift a causal network's input by one position, pass "
+            "the order that it follows as order=, or use layers.MADE."
         )

@@ -1,7 +1,8 @@
 """Discrete flows. Tran, Vafa, Agrawal, Dinh and Poole (2019), arXiv:1905.10347."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,24 @@ from pyro_models.layers.discrete.one_hot import REMEDY, check_shape, codes_of, o
 from pyro_models.layers.reversible.base import Reversible
 from pyro_models.layers.reversible.made import MADE, ordered_positions
 from pyro_models.layers.reversible.shapes import broadcast
+
+
+@contextmanager
+def _as_fixed_function(network: nn.Module) -> Iterator[None]:
+    """Eval mode, since with dropout or batch statistics the flow would be no bijection."""
+    switched = [
+        module
+        for module in network.modules()
+        # cuDNN differentiates a recurrent layer only in training mode.
+        if module.training and not (isinstance(module, nn.RNNBase) and not module.dropout)
+    ]
+    for module in switched:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in switched:
+            module.training = True
 
 
 class DiscreteFlow(Reversible):
@@ -52,11 +71,24 @@ class DiscreteFlow(Reversible):
         values = self._checked(torch.as_tensor(x), context)
         return values.new_zeros(values.shape[:-2])
 
+    def forward_shape(self, shape: torch.Size, context: Tensor | None = None) -> torch.Size:
+        check_shape(shape, *self._sizes())
+        return shape
+
+    def reverse_shape(self, shape: torch.Size, context: Tensor | None = None) -> torch.Size:
+        return self.forward_shape(shape)
+
     def prepare_base(self, base: Any) -> Any:
         return differentiable_base(base)
 
     def extra_repr(self) -> str:
         return f"temperature={self.temperature}"
+
+    def _sizes(self) -> tuple[int | None, int | None]:
+        """The length and the vocabulary size, as far as they are known."""
+        if isinstance(self.network, MADE):
+            return self.network.length, self.network.in_features
+        return None, None
 
     def _forward_rows(self, values: Tensor, codes: Tensor, context: Tensor | None) -> Tensor:
         """``values`` is ``(rows, length, vocab_size)`` and ``codes`` is ``(rows, length, 1)``."""
@@ -82,9 +114,7 @@ class DiscreteFlow(Reversible):
 
     def _checked(self, values: Tensor, context: Tensor | None) -> Tensor:
         """``values`` in the network's dtype, with the batch axes of the context too."""
-        check_shape(values, None, None)
-        if isinstance(self.network, MADE):
-            check_shape(values, self.network.length, self.network.in_features)
+        check_shape(values.shape, *self._sizes())
         weight = next(self.network.parameters(), values)
         values = values.to(weight.dtype if weight.is_floating_point() else torch.float32)
         if context is None:
@@ -93,13 +123,19 @@ class DiscreteFlow(Reversible):
 
     def _outputs(self, inputs: Tensor, context: Tensor | None) -> Tensor:
         try:
-            outputs = self.network(inputs) if context is None else self.network(inputs, context)
+            with _as_fixed_function(self.network):
+                outputs = self.network(inputs) if context is None else self.network(inputs, context)
         except RuntimeError as error:
             error.add_note(
                 f"The flow gave its network one-hot rows of shape {tuple(inputs.shape)}. Check "
                 f"that the network was built for that length and vocabulary. {REMEDY}"
             )
             raise
+        if not isinstance(outputs, Tensor):
+            raise TypeError(
+                f"The network must return one tensor of logits, not a {type(outputs).__name__}. "
+                "Wrap it in a module that picks them out."
+            )
         rows, length, size = inputs.shape
         if outputs.shape not in ((rows, length, size), (rows, length, 2 * size)):
             raise ValueError(
@@ -163,7 +199,8 @@ class DiscreteAutoregressiveFlow(DiscreteFlow):
 
         with torch.no_grad():
             if type(self.network) is MADE:
-                y = self.network.generate(choose, (len(values),), context)
+                with _as_fixed_function(self.network):
+                    y = self.network.generate(choose, (len(values),), context)
             else:
                 y = values.clone()
                 for position in order:
@@ -225,9 +262,8 @@ class DiscreteBipartiteFlow(DiscreteFlow):
     def _reverse_rows(self, values: Tensor, codes: Tensor, context: Tensor | None) -> Tensor:
         return self._couple(values, codes, context, forward=False)
 
-    def _checked(self, values: Tensor, context: Tensor | None) -> Tensor:
-        check_shape(values, len(self.mask), None)
-        return super()._checked(values, context)
+    def _sizes(self) -> tuple[int | None, int | None]:
+        return len(self.mask), super()._sizes()[1]
 
     def _couple(
         self, values: Tensor, codes: Tensor, context: Tensor | None, forward: bool

@@ -88,6 +88,10 @@ class ModularAffine:
     def _choose(self, outputs: Tensor) -> tuple[Tensor, Tensor | int, Tensor | int]:
         """The location, the scale and the scale's inverse."""
         outputs = outputs.detach()
+        if not outputs.sum(dtype=torch.promote_types(outputs.dtype, torch.float32)).isfinite():
+            raise ValueError(
+                "The flow's network returned NaN or infinite logits. Check its weights and context."
+            )
         location = outputs[..., : self.vocab_size].max(-1, keepdim=True).indices
         if outputs.shape[-1] == self.vocab_size:
             return location, 1, 1

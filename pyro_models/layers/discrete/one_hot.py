@@ -14,16 +14,12 @@ def one_hot(codes: Tensor, vocab_size: int, dtype: torch.dtype) -> Tensor:
     return rows.scatter_(-1, codes, 1)
 
 
-def check_shape(values: Tensor, length: int | None, vocab_size: int | None) -> None:
+def check_shape(shape: torch.Size, length: int | None, vocab_size: int | None) -> None:
     """Refuse all but ``(..., length, vocab_size)``, where None stands for any size."""
-    if (
-        values.dim() < 2
-        or length not in (None, values.shape[-2])
-        or vocab_size not in (None, values.shape[-1])
-    ):
+    if len(shape) < 2 or length not in (None, shape[-2]) or vocab_size not in (None, shape[-1]):
         raise ValueError(
             f"Expected one-hot sequences of shape (..., {length or 'length'}, "
-            f"{vocab_size or 'vocab_size'}), but got shape {tuple(values.shape)}. {REMEDY}"
+            f"{vocab_size or 'vocab_size'}), but got shape {tuple(shape)}. {REMEDY}"
         )
 
 
