@@ -8,17 +8,19 @@ import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
+from torch.distributions import TransformedDistribution
 
 from inference.program import ModelError
 from inference.program.sites import is_plate
 from inference.variational.adapters import without_discrete
 from inference.variational.guides import (
     covered_sites,
-    has_moving_support,
     smallest_sites,
     starting_value,
+    support_of,
 )
 from inference.variational.joint_normal import MovingJointNormal, to_cholesky
+from inference.variational.sites import base_of, is_point_mass
 from pyro_models.default_flow import default_flow
 from pyro_models.layers import Reversible, as_layer
 from pyro_models.layers.reversible.shapes import is_real
@@ -50,7 +52,7 @@ class FlowGuide(MovingJointNormal):
     def __init__(self, model: Callable, flow: Any = None) -> None:
         if not callable(model) or isinstance(model, Reversible | torch.distributions.Transform):
             raise TypeError(f"The model comes first, and then the flow; got {model!r}.")
-        super().__init__(model, _traced_start)
+        super().__init__(model, _start)
         # The dtype and device to build in, for ``.double()`` before the first call.
         self.like = nn.Parameter(torch.empty(0), requires_grad=False)
         is_made_later = flow is None or _is_factory(flow)
@@ -94,16 +96,15 @@ class FlowGuide(MovingJointNormal):
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         given = self._model
-        self._model = (_InWholePlates()(without_discrete(self.model)),)
+        self._model = (_Covered()(without_discrete(self.model)),)
         try:
-            with torch.enable_grad():
-                super()._setup_prototype(*args, **kwargs)
+            super()._setup_prototype(*args, **kwargs)
         except BaseException:
             self.prototype_trace = None  # or the next call would take the guide for ready
             raise
         finally:
             self._model = given
-        self.follows_bounds = any(map(has_moving_support, covered_sites(self).values()))
+        self.follows_bounds = any(map(_has_computed_bounds, covered_sites(self).values()))
 
     def _partition(self, sizes: dict[str, int]) -> list[tuple[bool, int]]:
         joint = {name: sizes[name] for name in smallest_sites(sizes)}
@@ -155,12 +156,21 @@ class FlowGuide(MovingJointNormal):
         return {**vars(self), "master": None, "prototype_trace": None, "plates": {}}
 
 
-class _InWholePlates(Messenger):
-    """Refuses a latent in a batch of rows, and hides Python loops, which autoguides reject."""
+class _Covered(Messenger):
+    """Refuses latents that the guide would get wrong, and hides point masses and Python loops."""
 
     def _pyro_sample(self, msg: Any) -> None:
         if msg["is_observed"] or is_plate(msg):
             return
+        if is_point_mass(msg["fn"]):
+            msg["stop"] = True
+            return
+        if _overstates_support(base_of(msg["fn"])):
+            raise ModelError(
+                f"Site {msg['name']!r} transforms a bounded distribution, but torch declares a "
+                "support without those bounds, so draws would leave them. Sample the bounded "
+                "distribution itself, and transform the draw in pyro.deterministic."
+            )
         for frame in msg["cond_indep_stack"]:
             if frame.full_size not in (None, frame.size):
                 raise ModelError(
@@ -180,11 +190,25 @@ def maps_real_vectors(flow: Reversible) -> bool:
     return is_onto and not (flow.discrete or flow.added_axes or flow.event_dim > 1)
 
 
-def _traced_start(site: Any) -> Tensor | None:
-    """The value asks for a gradient, which shows the bounds that are computed from it."""
-    if site["fn"].support.is_discrete:
-        return None
-    return starting_value(site).clone().requires_grad_()
+def _start(site: Any) -> Tensor | None:
+    is_covered = not (site["fn"].support.is_discrete or is_point_mass(site["fn"]))
+    return starting_value(site) if is_covered else None
+
+
+def _has_computed_bounds(site: Any) -> bool:
+    """A tensor may come from latents or arguments, even where no gradient shows it."""
+    return any(map(torch.is_tensor, vars(support_of(site["fn"])).values()))
+
+
+def _overstates_support(prior: Any) -> bool:
+    """Torch declares the last transform's whole range, even if only a part of it is reached."""
+    if type(prior).support is not TransformedDistribution.support:
+        return False
+    overstates, reached = _overstates_support(base_of(prior.base_dist)), prior.base_dist.support
+    for step in prior.transforms:
+        overstates = is_real(step.domain) and (overstates or not is_real(reached))
+        reached = step.codomain
+    return overstates
 
 
 def _is_factory(flow: Any) -> bool:

@@ -152,6 +152,7 @@ class _Placing(Messenger):
         jacobian = transform.log_abs_det_jacobian(free, value)
         jacobian = sum_rightmost(jacobian, jacobian.dim() - value.dim() + prior.event_dim)
         msg["fn"] = dist.Delta(value, -jacobian, prior.event_dim)
+        msg["scale"] = 1.0  # the model's poutine.scale must not weigh a part of the guide
 
     def _pyro_post_sample(self, msg: Site) -> None:
         if msg["name"] in self.values:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from pyro.nn import DenseNN
 from torch import Tensor, nn
 from torch.distributions import (
     Independent,
@@ -68,7 +69,13 @@ def code_flow(flow: Any, role: str) -> Reversible | None:
 
 
 def context_features(flow: Reversible | None) -> int:
-    """The width of the context that ``flow`` reads; Pyro's networks call it ``context_dim``."""
+    """The width of the context that ``flow`` reads."""
     parts = () if flow is None else flow.modules()
-    names = "context_features", "context_dim"
-    return max((getattr(part, name, 0) for part in parts for name in names), default=0)
+    return max(map(_context_width, parts), default=0)
+
+
+def _context_width(part: Any) -> int:
+    """Pyro's networks call it ``context_dim``, or ``input_dim`` if they read nothing else."""
+    if hasattr(part, "condition") and isinstance(getattr(part, "nn", None), DenseNN):
+        return part.nn.input_dim
+    return max(getattr(part, name, 0) for name in ("context_features", "context_dim"))

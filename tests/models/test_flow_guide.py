@@ -123,6 +123,49 @@ def test_bounds_that_depend_on_a_latent():
     assert found["b"].mean() == pytest.approx(1.5, abs=0.08)
 
 
+def test_bounds_that_no_gradient_reveals():
+    def model(high):
+        a = pyro.sample("a", dist.Normal(0.5, 1.0))
+        pyro.sample("b", dist.Uniform(0.0, torch.where(a > 0, 1.0, high)))
+
+    guide = FlowGuide(model)
+    for high in torch.tensor([5.0, 20.0]):
+        found = draws(inference.fit(model, guide, high, steps=1500, **QUIET))
+        fraction = found["b"] / np.where(found["a"] > 0, 1.0, high)
+        assert fraction[found["a"] < 0].mean() == pytest.approx(0.5, abs=0.06)
+        assert fraction.max() <= 1
+
+
+def test_a_scale_in_the_model_does_not_weigh_the_guides_jacobian():
+    def density(model):
+        guide = FlowGuide(model)
+        guide()
+        noise = {"_FlowGuide_noise": torch.ones(2)}
+        return poutine.trace(poutine.condition(guide, noise)).get_trace().log_prob_sum().item()
+
+    assert density(poutine.scale(nested, 3.0)) == pytest.approx(density(nested))
+
+
+def test_a_support_that_torch_overstates_is_refused():
+    def model(*steps):
+        pyro.sample("b", dist.TransformedDistribution(dist.Exponential(1.0), list(steps)))
+
+    shift, log = dist.transforms.AffineTransform(1.0, 1.0), dist.transforms.ExpTransform().inv
+    for steps in ([shift], [shift, log.inv], [log, log.inv, shift]):
+        with pytest.raises(inference.ModelError, match="Site 'b' transforms a bounded"):
+            FlowGuide(model)(*steps)
+    assert FlowGuide(model)(log, shift)["b"].isfinite()
+
+
+def test_point_masses_are_left_to_the_model():
+    def model():
+        twice = pyro.sample("twice", dist.Delta(2 * pyro.sample("a", dist.Normal(0.0, 1.0))))
+        pyro.sample("y", dist.Normal(twice, 1.0), obs=torch.tensor(1.0))
+
+    found = draws(fitted(model, steps=1500))["a"]
+    assert (found.mean(), found.std()) == pytest.approx((0.4, 5**-0.5), abs=0.06)
+
+
 def test_bounds_from_another_guides_latent_are_refused():
     def model():
         a, c = (pyro.sample(name, dist.Uniform(1.0, 5.0)) for name in "ac")

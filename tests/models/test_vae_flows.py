@@ -114,6 +114,7 @@ def test_a_flows_distribution_is_a_prior(zuko):
     [
         lambda: {"posterior_flow": dist.transforms.planar(2)},  # it has no inverse
         lambda: {"posterior_flow": dist.transforms.conditional_affine_autoregressive(2, 5)},
+        lambda: {"posterior_flow": dist.transforms.conditional_planar(2, 3)},
         lambda: {"posterior_flow": inverse_autoregressive(4), "encoder": Encoder(8, [], 2)},
     ],
 )
