@@ -50,7 +50,7 @@ def to_arviz(
     datasets: dict[str, Any] = {}
     numbered = {f"param_{i}": value for i, value in enumerate((params or {}).values())}
     for group, arrays in {**groups, _PARAMS: numbered}.items():
-        if not arrays and not (group == "posterior" and params):
+        if not arrays:
             continue
         leading = () if group in _WITHOUT_DRAWS else ("chain", "draw")
         for name in arrays if leading else ():
@@ -71,10 +71,7 @@ def to_arviz(
                 axes.append(dim)
             variables[name] = axes, array
         dataset: Any = xarray.Dataset(variables, attrs=attributes if leading else {})
-        if not arrays:
-            # A model may have parameters and no latents; its posterior is then a single point.
-            dataset = dataset.assign_coords(chain=[0], draw=[0])
-        elif group == _PARAMS:
+        if group == _PARAMS:
             # Parameter names hold characters that netCDF forbids, so they travel as text.
             dataset.attrs.update(
                 format_version=_PARAMS_FORMAT, names=json.dumps(list(params or ()))

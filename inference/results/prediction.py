@@ -191,6 +191,8 @@ class _Posterior:
 
     def __init__(self, result: Any, resample: Sequence[str]) -> None:
         dataset = read_group(result, "posterior")
+        if not dataset and (statistics := read_group(result, "sample_stats")):
+            dataset = statistics.drop_vars(statistics.data_vars)  # a model without latents
         self.params = stored_params(result)
         self.data = read_group(result, "observed_data")
         if dataset is None or not {"chain", "draw"} <= set(getattr(dataset, "dims", ())):

@@ -47,6 +47,8 @@ def draw_posterior(
     return to_arviz(
         {
             "posterior": {name: array[None] for name, array in arrays.items()},
+            # ArviZ drops an empty posterior, but predictions still need the number of draws.
+            "sample_stats": {} if arrays else {"latent_count": np.zeros((1, draws), int)},
             "observed_data": observed,
         },
         {**pair.inspection.sites, **sites},

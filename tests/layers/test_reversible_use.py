@@ -222,3 +222,29 @@ def test_the_automatic_guide_follows_an_image_that_moves():
 def test_what_would_have_a_wrong_density_is_refused(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize("registered", [True, False])
+def test_a_fit_without_latents_predicts_as_many_draws_as_asked(registered):
+    class Density(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.flow = layers.ActNorm(1)
+
+        def model(self, x):
+            if registered:
+                pyro.module("density", self)
+            with pyro.plate("data", len(x)):
+                pyro.sample("x", self.flow.distribution(dist.Normal(torch.zeros(1), 1.0)), obs=x)
+
+    model, x = Density().model, torch.tensor([[8.0], [12.0]])
+    post = inference.fit(model, None, x, steps=20, progress=False).sample(draws=400)
+    drawn = inference.predict(model, post, x, seed=0).posterior_predictive["x"].values
+    assert drawn.shape == (1, 400, 2, 1)
+    assert drawn.mean() == pytest.approx(10, abs=4 * 2 / 800**0.5)
+
+
+def test_a_discrete_flow_refuses_a_sequence_of_another_length():
+    flow = layers.DiscreteBipartiteFlow(nn.Linear(2, 2), [1, 0, 1])
+    with pytest.raises(ValueError, match=r"events have shape \(3, 2\)"):
+        flow.distribution(layers.TrainableCategorical(3, 2)).log_prob(torch.eye(2)[:1])

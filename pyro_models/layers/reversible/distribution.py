@@ -99,13 +99,14 @@ class FlowDistribution(TorchDistribution):
         y = floats_for(self.layer, value)
         if self._last is not None and self._last.y is y and self._last.still_holds():
             return self._density(self._last.x, -self._last.log_det)
-        if self.layer.discrete:
-            return self._density(*self.layer.reverse_and_log_det(y, self.context))
         if y.shape[max(y.dim() - len(self.event_shape), 0) :] != self.event_shape:
             raise ValueError(
                 f"The flow's events have shape {tuple(self.event_shape)}, which must be the last "
                 f"axes of the value; got {tuple(y.shape)}."
+                + (" Encode classes with torch.nn.functional.one_hot." * self.layer.discrete)
             )
+        if self.layer.discrete:
+            return self._density(*self.layer.reverse_and_log_det(y, self.context))
         with marked(is_data=not y.requires_grad):
             return self._scored(y)
 
