@@ -6,13 +6,14 @@ from typing import Any
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 from torch.distributions import TransformedDistribution
 
 from inference.program import ModelError
 from inference.program.sites import is_plate
-from inference.variational.adapters import without_discrete
+from inference.variational.adapters import is_discrete_latent, without_discrete
 from inference.variational.guides import (
     covered_sites,
     smallest_sites,
@@ -99,12 +100,15 @@ class FlowGuide(MovingJointNormal):
         self._model = (_Covered()(without_discrete(self.model)),)
         try:
             super()._setup_prototype(*args, **kwargs)
+            self.follows_bounds = any(map(_tensor_bounds, covered_sites(self).values()))
+            if self.follows_bounds:
+                with poutine.block(), torch.no_grad(), _SameBounds(covered_sites(self)):
+                    self._followed[0](*args, **kwargs)
         except BaseException:
             self.prototype_trace = None  # or the next call would take the guide for ready
             raise
         finally:
             self._model = given
-        self.follows_bounds = any(map(_has_computed_bounds, covered_sites(self).values()))
 
     def _partition(self, sizes: dict[str, int]) -> list[tuple[bool, int]]:
         joint = {name: sizes[name] for name in smallest_sites(sizes)}
@@ -181,6 +185,25 @@ class _Covered(Messenger):
         msg["cond_indep_stack"] = tuple(f for f in msg["cond_indep_stack"] if f.vectorized)
 
 
+class _SameBounds(Messenger):
+    """Refuses bounds that change with the latents that the guide does not draw."""
+
+    def __init__(self, sites: dict[str, Any]) -> None:
+        self.sites = sites
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if is_discrete_latent(msg) and msg["fn"].has_enumerate_support:
+            msg["value"] = msg["fn"].enumerate_support()[-1]  # the prototype took the first
+        elif site := self.sites.get(msg["name"]):
+            msg["value"] = site["value"]
+            if not all(map(torch.allclose, _tensor_bounds(site), _tensor_bounds(msg))):
+                raise ModelError(
+                    f"The bounds of site {msg['name']!r} depend on a discrete latent or on another "
+                    "guide's, which FlowGuide cannot follow. Sample it between fixed bounds, and "
+                    "shift or scale the draw."
+                )
+
+
 def maps_real_vectors(flow: Reversible) -> bool:
     """Whether it is a bijection of all real vectors. A plain module need not name its range."""
     declared = [part.codomain for part in flow.modules() if isinstance(part, Reversible)]
@@ -195,9 +218,9 @@ def _start(site: Any) -> Tensor | None:
     return starting_value(site) if is_covered else None
 
 
-def _has_computed_bounds(site: Any) -> bool:
+def _tensor_bounds(site: Any) -> list[Tensor]:
     """A tensor may come from latents or arguments, even where no gradient shows it."""
-    return any(map(torch.is_tensor, vars(support_of(site["fn"])).values()))
+    return list(filter(torch.is_tensor, vars(support_of(site["fn"])).values()))
 
 
 def _overstates_support(prior: Any) -> bool:

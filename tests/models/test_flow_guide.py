@@ -166,6 +166,14 @@ def test_point_masses_are_left_to_the_model():
     assert (found.mean(), found.std()) == pytest.approx((0.4, 5**-0.5), abs=0.06)
 
 
+def test_bounds_from_a_discrete_latent_are_refused():
+    def model():
+        pyro.sample("b", dist.Uniform(0.0, 1 + 4 * pyro.sample("k", dist.Bernoulli(0.5))))
+
+    with pytest.raises(inference.ModelError, match="bounds of site 'b' depend on a discrete"):
+        fitted(model)
+
+
 def test_bounds_from_another_guides_latent_are_refused():
     def model():
         a, c = (pyro.sample(name, dist.Uniform(1.0, 5.0)) for name in "ac")
