@@ -9,10 +9,11 @@ import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
-from torch.distributions import TransformedDistribution
+from torch.distributions import Transform, TransformedDistribution, VonMises
 
 from inference.program import ModelError
 from inference.program.sites import is_plate
+from inference.program.transforms import bijection
 from inference.variational.adapters import is_discrete_latent, without_discrete
 from inference.variational.guides import (
     covered_sites,
@@ -51,7 +52,7 @@ class FlowGuide(MovingJointNormal):
     __setattr__ = nn.Module.__setattr__
 
     def __init__(self, model: Callable, flow: Any = None) -> None:
-        if not callable(model) or isinstance(model, Reversible | torch.distributions.Transform):
+        if not callable(model) or isinstance(model, Reversible | Transform):
             raise TypeError(f"The model comes first, and then the flow; got {model!r}.")
         super().__init__(model, _start)
         # The dtype and device to build in, for ``.double()`` before the first call.
@@ -100,15 +101,21 @@ class FlowGuide(MovingJointNormal):
         self._model = (_Covered()(without_discrete(self.model)),)
         try:
             super()._setup_prototype(*args, **kwargs)
-            self.follows_bounds = any(map(_tensor_bounds, covered_sites(self).values()))
+            sites = covered_sites(self)
+            self.follows_bounds = any(
+                _tensor_bounds(s) or _is_angle(s["fn"]) for s in sites.values()
+            )
             if self.follows_bounds:
-                with poutine.block(), torch.no_grad(), _SameBounds(covered_sites(self)):
+                with poutine.block(), torch.no_grad(), _SameBounds(sites):
                     self._followed[0](*args, **kwargs)
         except BaseException:
             self.prototype_trace = None  # or the next call would take the guide for ready
             raise
         finally:
             self._model = given
+
+    def _bijection(self, prior: Any) -> Transform:
+        return bijection(prior) if _is_angle(prior) else super()._bijection(prior)
 
     def _partition(self, sizes: dict[str, int]) -> list[tuple[bool, int]]:
         joint = {name: sizes[name] for name in smallest_sites(sizes)}
@@ -223,6 +230,11 @@ def _tensor_bounds(site: Any) -> list[Tensor]:
     return list(filter(torch.is_tensor, vars(support_of(site["fn"])).values()))
 
 
+def _is_angle(prior: Any) -> bool:
+    """Its declared support is the real line, over which the ELBO would grow without bound."""
+    return isinstance(base_of(prior), VonMises)
+
+
 def _overstates_support(prior: Any) -> bool:
     """Torch declares the last transform's whole range, even if only a part of it is reached."""
     if type(prior).support is not TransformedDistribution.support:
@@ -235,7 +247,7 @@ def _overstates_support(prior: Any) -> bool:
 
 
 def _is_factory(flow: Any) -> bool:
-    return callable(flow) and not (isinstance(flow, nn.Module | torch.distributions.Transform))
+    return callable(flow) and not (isinstance(flow, nn.Module | Transform))
 
 
 @torch.no_grad()

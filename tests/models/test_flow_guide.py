@@ -157,6 +157,15 @@ def test_a_support_that_torch_overstates_is_refused():
     assert FlowGuide(model)(log, shift)["b"].isfinite()
 
 
+def test_angles_stay_within_one_turn():
+    def model():
+        pyro.sample("angle", dist.VonMises(torch.zeros(2), 0.2).to_event(1))
+
+    fit = fitted(model, steps=2000)
+    assert abs(draws(fit)["angle"]).max() < 3.1416
+    assert elbo(fit) == pytest.approx(0, abs=0.08)
+
+
 def test_point_masses_are_left_to_the_model():
     def model():
         twice = pyro.sample("twice", dist.Delta(2 * pyro.sample("a", dist.Normal(0.0, 1.0))))
