@@ -1,0 +1,184 @@
+"""The Bayesian network that users hold."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pyro_models.bayesian_network import answers
+from pyro_models.bayesian_network.evidence import case_codes, encode, variable_numbers
+from pyro_models.bayesian_network.layout import Layout
+from pyro_models.bayesian_network.variables import (
+    NetworkError,
+    Variable,
+    check_table,
+    distinct_names,
+    suggestion,
+    table_from_rows,
+    topological_order,
+)
+
+if TYPE_CHECKING:
+    from pyro_models.bayesian_network.exact import Exact
+
+Names = Iterable[str] | str | None
+States = Mapping[str, Any] | None
+
+
+class BayesianNetwork:
+    """A directed acyclic graph of discrete variables with named states.
+
+    ``P(x) = prod_v P(x_v | parents of v)``; Pearl (1988), Probabilistic Reasoning in Intelligent
+    Systems. ``network[name]`` is a ``Variable``, and iteration gives the names.
+
+    In every question, ``evidence`` maps variables to the states that they were seen in, or is a
+    pandas table with a case in each row. ``do`` maps variables to the states that they are forced
+    into, which says nothing about their causes.
+
+    Args:
+        variables: ``Variable`` objects in any order. Or start with none, and call :meth:`add`.
+        name, properties: Free text that files carry along.
+    """
+
+    def __init__(
+        self,
+        variables: Iterable[Variable] = (),
+        name: str = "unknown",
+        properties: Iterable[str] = (),
+    ) -> None:
+        members = list(variables)
+        if not all(isinstance(member, Variable) for member in members):
+            raise TypeError(
+                "BayesianNetwork takes Variable objects. Read a file with BayesianNetwork.read, "
+                "or start from BayesianNetwork() and call add."
+            )
+        names = distinct_names([member.name for member in members], "variables")
+        self._variables = dict(zip(names, members, strict=True))
+        self.name, self.properties = name, tuple(properties)
+        for member in members:
+            check_table(member, self._parents_of(member.name, member.parents))
+        topological_order({member.name: member.parents for member in members})
+
+    def add(
+        self,
+        name: str,
+        states: Iterable[Any],
+        table: Any = None,
+        parents: Iterable[str] | str = (),
+    ) -> "BayesianNetwork":
+        """Add a variable whose parents are already in the network, and return the network.
+
+        Args:
+            table: ``P(state | parents)``: an array of shape ``(*parent sizes, len(states))``, or a
+                dict from the parents' states to rows. By default uniform, as before :meth:`fit`.
+        """
+        if str(name) in self._variables:
+            raise NetworkError(f"There is already a variable {name!r}. Choose another name.")
+        states = distinct_names(states, f"states of {name!r}")
+        parents = distinct_names(parents, f"parents of {name!r}")
+        given = self._parents_of(name, parents)
+        if table is None:
+            table = np.ones([*(len(parent.states) for parent in given), len(states)]) / len(states)
+        elif isinstance(table, Mapping):
+            table = table_from_rows(name, table, given)
+        variable = Variable(name, states, parents, table)
+        check_table(variable, given)
+        self._variables = {**self._variables, variable.name: variable}
+        for cached in ("layout", "_exact"):
+            vars(self).pop(cached, None)
+        return self
+
+    def do(self, interventions: Mapping[str, Any]) -> "BayesianNetwork":
+        """A new network in which these variables have no parents and a certain state."""
+        forced = {}
+        for number, code in case_codes(self.layout, interventions).items():
+            old = self[self.layout.names[number]]
+            forced[old.name] = replace(old, parents=(), table=np.arange(len(old.states)) == code)
+        return BayesianNetwork({**self._variables, **forced}.values(), self.name, self.properties)
+
+    def query(self, variables: Names = None, evidence: Any = None, do: States = None) -> Any:
+        """The exact marginal of each of ``variables``; by default of all.
+
+        Returns:
+            ``{variable: {state: probability}}`` or, for a table of evidence, a table with the same
+            index and ``(variable, state)`` columns.
+
+        Raises:
+            NetworkError: If the evidence is impossible, or the query too large for memory.
+        """
+        layout = self.layout
+        targets, known = variable_numbers(layout, variables), encode(layout, evidence, do)
+        return answers.marginals(layout, known, targets, self._exact.marginals(known, targets))
+
+    def joint(self, variables: Names, evidence: Any = None, do: States = None) -> Any:
+        """The exact joint distribution, ``{(state, ...): probability}``; a table for a table."""
+        layout = self.layout
+        targets, known = variable_numbers(layout, variables), encode(layout, evidence, do)
+        return answers.joint(layout, known, targets, self._exact.joint(known, targets))
+
+    def log_probability(self, evidence: Any, do: States = None) -> Any:
+        """``log P(evidence)``, minus infinity if it is impossible; a series for a table."""
+        known = encode(self.layout, evidence, do)
+        return answers.by_row(known, self._exact.log_probability(known), "log_probability")
+
+    def probability(self, evidence: Any, do: States = None) -> Any:
+        """``P(evidence)``; a series for a table. One too small for a float is refused."""
+        known = encode(self.layout, evidence, do)
+        return answers.probabilities(known, self._exact.log_probability(known))
+
+    def most_probable(self, evidence: Any = None, do: States = None) -> Any:
+        """The likeliest state of the whole network, ``{variable: state}``; a table for a table."""
+        known = encode(self.layout, evidence, do)
+        return answers.states(self.layout, known, self._exact.most_probable(known))
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The names, in the order that they were declared."""
+        return tuple(self._variables)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self._variables)
+
+    @cached_property
+    def _exact(self) -> "Exact":
+        from pyro_models.bayesian_network.exact import Exact  # loads Numba
+
+        return Exact(self.layout)
+
+    def _parents_of(self, name: str, parents: Sequence[str]) -> list[Variable]:
+        for parent in parents:
+            if parent not in self._variables:
+                raise NetworkError(
+                    f"The parent {parent!r} of {name!r} is not in the network. Add it first."
+                    + suggestion(parent, self._variables)
+                )
+        return [self._variables[parent] for parent in parents]
+
+    def __getitem__(self, name: str) -> Variable:
+        if name not in self._variables:
+            raise KeyError(f"There is no variable {name!r}.{suggestion(name, self._variables)}")
+        return self._variables[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._variables)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._variables
+
+    def __len__(self) -> int:
+        return len(self._variables)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, BayesianNetwork):
+            return NotImplemented
+        return self.variables == other.variables and self.__getstate__() == other.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_variables": self._variables, "name": self.name, "properties": self.properties}
+
+    def __repr__(self) -> str:
+        arcs = sum(len(variable.parents) for variable in self._variables.values())
+        return f"BayesianNetwork({self.name!r:.60}, {len(self)} variables, {arcs} arcs)"

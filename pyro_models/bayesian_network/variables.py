@@ -1,0 +1,159 @@
+"""A network's variables, and the rules that their tables and arcs must keep."""
+
+import difflib
+import graphlib
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# Tables that passed through float32, or were printed with six digits, are off by this much.
+_ALWAYS_ROUNDING = 1e-5
+_NEVER_ROUNDING = 0.0201
+
+
+class NetworkError(ValueError):
+    """A network, its file or a question about it cannot give a right answer."""
+
+
+class CycleError(NetworkError):
+    """The arcs form a cycle. ``cycle`` lists its variables, with the first again at the end."""
+
+    def __init__(self, cycle: Sequence[str]) -> None:
+        super().__init__(cycle)
+        self.cycle = list(cycle)
+
+    def __str__(self) -> str:
+        return f"The arcs form a cycle: {' -> '.join(map(repr, self.cycle))}. Remove one of them."
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A variable with its conditional probability table.
+
+    Attributes:
+        table: ``P(state | parents)``, read-only, of shape ``(*parent sizes, len(states))``.
+        properties: Free text that files carry along.
+    """
+
+    name: str
+    states: tuple[str, ...]
+    parents: tuple[str, ...]
+    table: np.ndarray
+    properties: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        try:
+            table = np.array(self.table, dtype=np.float64, order="C")
+        except (TypeError, ValueError) as error:
+            raise NetworkError(
+                f"The table of {self.name!r} must be an array of numbers, with rows of one length."
+            ) from error
+        table.flags.writeable = False
+        vars(self).update(
+            name=str(self.name),
+            states=distinct_names(self.states, f"states of {self.name!r}"),
+            parents=distinct_names(self.parents, f"parents of {self.name!r}"),
+            table=table,
+            properties=tuple(self.properties),
+        )
+        if not self.states:
+            raise NetworkError(f"{self.name!r} needs at least one state.")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Variable):
+            return NotImplemented
+        return all(
+            np.array_equal(value, other.table) if key == "table" else value == vars(other)[key]
+            for key, value in vars(self).items()
+        )
+
+    def __reduce__(self) -> tuple:
+        return Variable, tuple(vars(self).values())  # a copy's table is read-only too
+
+
+def distinct_names(names: Iterable[Any], what: str) -> tuple[str, ...]:
+    """``names`` as text. One string is one name."""
+    texts = (names,) if isinstance(names, str) else tuple(map(str, names))
+    if len(set(texts)) < len(texts):
+        repeated = next(name for name in texts if texts.count(name) > 1)
+        raise NetworkError(f"{repeated!r} is listed twice among the {what}. List it once.")
+    return texts
+
+
+def check_table(variable: Variable, parents: Sequence[Variable]) -> None:
+    """Refuse a table of the wrong shape, or with a row that is no distribution."""
+    shape = tuple(len(member.states) for member in (*parents, variable))
+    if variable.table.shape != shape:
+        raise NetworkError(
+            f"The table of {variable.name!r} has shape {variable.table.shape}, but needs {shape}: "
+            "an axis for each parent, in order, and then one for its own states."
+        )
+    if bad := first_bad_row(variable.table.reshape(-1, shape[-1])):
+        position = np.unravel_index(bad[0], shape[:-1])
+        given = {parent.name: parent.states[i] for parent, i in zip(parents, position, strict=True)}
+        place = f"row {given} of {variable.name!r}" if given else f"table of {variable.name!r}"
+        raise NetworkError(f"The {place} {bad[1]}")
+
+
+def first_bad_row(rows: np.ndarray) -> tuple[int, str] | None:
+    """The first of the rows ``(n, states)`` that is no distribution, and what is wrong with it."""
+    errors = np.abs(rows.sum(1) - 1)
+    if errors.max() <= _ALWAYS_ROUNDING and rows.min() >= 0:
+        return None
+    # A row written with d decimals is off by less than half a unit of the last, for each entry.
+    allowed = np.full(len(rows), _ALWAYS_ROUNDING)
+    for decimals in range(8, 1, -1):
+        is_short = (np.abs(rows - rows.round(decimals)) < 1e-12).all(1)
+        bound = min(0.499 * rows.shape[1] * 10.0**-decimals, _NEVER_ROUNDING)
+        allowed[is_short] = max(bound, _ALWAYS_ROUNDING)
+    invalid = ~(np.isfinite(rows) & (rows >= 0)).all(1)
+    if not (bad := np.flatnonzero(invalid | (errors > allowed))).size:
+        return None
+    row = int(bad[0])
+    if invalid[row]:
+        return row, "has a number that is negative or not finite. Give probabilities."
+    return row, f"sums to {rows[row].sum():.8g}, not 1. Correct its probabilities."
+
+
+def table_from_rows(
+    name: str, rows: Mapping[Any, Sequence[float]], parents: Sequence[Variable]
+) -> Any:
+    """Rows labelled by the parents' states, in any order, as nested lists."""
+    labelled = {
+        tuple(map(str, key if isinstance(key, tuple) else [key])): row for key, row in rows.items()
+    }
+    labels = dict.fromkeys(itertools.product(*(parent.states for parent in parents)))
+    names = tuple(parent.name for parent in parents)
+    for label in labelled:
+        if label not in labels:
+            raise NetworkError(f"The row {label} of {name!r} is not a state of each of {names}.")
+    if len(labelled) < len(rows):
+        raise NetworkError(f"A row of {name!r} is given twice. Give it once.")
+    for label in labels:
+        if label not in labelled:
+            raise NetworkError(f"The table of {name!r} has no row for {names} = {label}. Add it.")
+    nested: list = [labelled[label] for label in labels]
+    for parent in reversed(parents):
+        size = len(parent.states)
+        nested = [nested[start : start + size] for start in range(0, len(nested), size)]
+    return nested[0]
+
+
+def topological_order(parents: Mapping[str, Sequence[str]]) -> list[str]:
+    """The names, each after its parents."""
+    try:
+        return list(graphlib.TopologicalSorter(parents).static_order())
+    except graphlib.CycleError as error:
+        raise CycleError(error.args[1]) from None
+
+
+def suggestion(name: object, known: Collection[str]) -> str:
+    """The sentence to add to an error about an unknown name."""
+    folded = {choice.casefold(): choice for choice in known}
+    if nearest := difflib.get_close_matches(str(name).casefold(), folded, n=1):
+        return f" Did you mean {folded[nearest[0]]!r}?"
+    listed = ", ".join(map(repr, itertools.islice(known, 10))) + ", ..." * (len(known) > 10)
+    return f" Choose from {listed}." if known else ""
