@@ -1,5 +1,6 @@
 """The Bayesian network that users hold."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -60,6 +61,26 @@ class BayesianNetwork:
         for member in members:
             check_table(member, self._parents_of(member.name, member.parents))
         topological_order({member.name: member.parents for member in members})
+
+    @classmethod
+    def read(cls, path: str | os.PathLike) -> "BayesianNetwork":
+        """Read a ``.bif`` file, or XMLBIF (``.xml``, ``.xmlbif``, ``.bifxml``), also with ``.gz``.
+
+        Raises:
+            NetworkError: If the file is faulty. The message names the line.
+        """
+        from pyro_models.bayesian_network.formats import read_network
+
+        return read_network(path)
+
+    def write(self, path: str | os.PathLike) -> None:
+        """Write a file that :meth:`read` gives back exactly, in the format that its name says.
+
+        An existing file is replaced whole or not at all.
+        """
+        from pyro_models.bayesian_network.formats import write_network
+
+        write_network(self, path)
 
     def add(
         self,
