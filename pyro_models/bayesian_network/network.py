@@ -23,6 +23,8 @@ from pyro_models.bayesian_network.variables import (
 
 if TYPE_CHECKING:
     from pyro_models.bayesian_network.exact import Exact
+    from pyro_models.bayesian_network.learning import Posterior
+    from pyro_models.bayesian_network.weighting import Estimate
 
 Names = Iterable[str] | str | None
 States = Mapping[str, Any] | None
@@ -153,6 +155,53 @@ class BayesianNetwork:
         """The likeliest state of the whole network, ``{variable: state}``; a table for a table."""
         known = encode(self.layout, evidence, do)
         return answers.states(self.layout, known, self._exact.most_probable(known))
+
+    def sample(self, n: int, do: States = None, seed: int | None = None) -> Any:
+        """``n`` independent cases, as a pandas table with a categorical column per variable."""
+        from pyro_models.bayesian_network.sampling import sample
+
+        return sample(self.layout, n, encode(self.layout, None, do), seed)
+
+    def likelihood_weighting(
+        self,
+        variables: Names = None,
+        evidence: States = None,
+        do: States = None,
+        draws: int = 100_000,
+        seed: int | None = None,
+    ) -> "Estimate":
+        """Approximate marginals with standard errors, for a network too wide for :meth:`query`.
+
+        Raises:
+            NetworkError: If the draws' weights are all zero, or rest on too few of them.
+        """
+        from pyro_models.bayesian_network.weighting import likelihood_weighting
+
+        layout = self.layout
+        targets, known = variable_numbers(layout, variables), encode(layout, evidence, do)
+        return likelihood_weighting(layout, targets, known, draws, seed)
+
+    def fit(
+        self, data: Any, prior: Any = 1.0, *, max_sweeps: int = 8000, seed: int | None = None
+    ) -> "Posterior":
+        """The posterior of the tables. Its ``network`` has their means; this one stays as it is.
+
+        Each row is ``Dirichlet(prior + counts)``. Missing cells are drawn by Gibbs sampling, and
+        must be missing at random: whether a cell is missing may depend on the observed cells of
+        its row, but not on the missing ones.
+
+        Args:
+            data: A pandas table with a case in each row. Cells and whole columns may be missing.
+            prior: The Dirichlet count of every entry, or a dict from variables to numbers or to
+                arrays that broadcast to their tables. A variable left out gets 1.
+            max_sweeps: Chains double their length until they mix, up to this many passes.
+
+        Raises:
+            NetworkError: If the chains still plainly disagree by then.
+        """
+        from pyro_models.bayesian_network.learning import fit
+
+        return fit(self, data, prior, max_sweeps, seed)
 
     @property
     def variables(self) -> tuple[str, ...]:
