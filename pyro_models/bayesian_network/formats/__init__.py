@@ -54,6 +54,9 @@ def _check_readable(network: BayesianNetwork) -> None:
     if not len(network):
         raise NetworkError("the network has no variables. Add one first.")
     variables = [network[name] for name in network]
+    for variable in variables:
+        if "" in (variable.name, *variable.states):
+            raise NetworkError(f"{variable.name!r} or one of its states has no name. Give it one.")
     if sum(variable.table.size for variable in variables) > MAX_NUMBERS or any(
         len(variable.parents) > MAX_PARENTS for variable in variables
     ):

@@ -12,7 +12,7 @@ _GAP = re.compile(r"[\s;]*+")
 _BLOCK = re.compile(r"(network|variable|probability)\b([^{};]*+)\{")
 _STATEMENT = re.compile(
     r'\s*+(?:\}|property (?P<property>"\d+);|type\s+discrete\s*+\[\s*+(?P<count>\d{1,9})\s*+\]'
-    r"\s*+\{(?P<states>[^{};]*+)\}\s*+;?)"
+    r"\s*+\{(?P<states>[^{}]*+)\}\s*+;?)"
 )
 _OTHER_TYPE = re.compile(r"\s*+type\s+(?!discrete)(\w+)[^;]*+;")
 
@@ -33,6 +33,8 @@ class _Reader:
 
     def read(self) -> BayesianNetwork:
         position = self._skip(0)
+        if self.text.startswith("<", position):
+            raise self.draft.error(position, "this is XML. If it is XMLBIF, end its name in .xml.")
         while position < len(self.text):
             block = _BLOCK.match(self.text, position)
             if not block:

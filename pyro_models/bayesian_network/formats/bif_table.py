@@ -11,6 +11,7 @@ from pyro_models.bayesian_network.formats.draft import Draft, excerpt
 from pyro_models.bayesian_network.variables import NetworkError, suggestion
 
 _KEYWORD = re.compile(r"\s*+(table|default|property)\b")
+_STATEMENT = re.compile(r";((?:\s*+\([^()]*+\))?[^;]*+)")
 # These stand beside the row numbers.
 _DEFAULT, _TABLE = -1, -2
 
@@ -39,7 +40,8 @@ class BifTable:
 
     def read(self, start: int, end: int, parent_tokens: list[list[str]]) -> None:
         self.start = start
-        self.statements = self.source.text[start:end].replace("\n", " ").split(";")
+        self.label_text = "".join(map("".join, parent_tokens))
+        self.statements = self._split(self.source.text[start:end].replace("\n", " "))
         if self.statements[-1].strip():
             raise self._error(len(self.statements) - 1, "this row has no closing ';'. Add it.")
         usual = self._usual_labels(parent_tokens, end - start)
@@ -61,6 +63,13 @@ class BifTable:
             texts.append(numbers.replace(",", " "))
         table = self._whole(given, texts) if _TABLE in given else self._by_row(given, texts)
         self.draft.define(self.name, table.reshape(self.shape), self.properties)
+
+    def _split(self, body: str) -> list[str]:
+        """The statements, and last whatever follows them."""
+        if ";" not in self.label_text:
+            return body.split(";")
+        # pgmpy leaves even a state like [0;5[ unquoted.
+        return _STATEMENT.findall(";" + body)
 
     def _usual_labels(self, parent_tokens: list[list[str]], length: int) -> dict[str, int]:
         """Row numbers by labels as most programs space them, if the block can hold them all."""
@@ -91,7 +100,7 @@ class BifTable:
         return None, ""
 
     def _row(self, index: int, label: str) -> int:
-        if ")" in label and "(" in label.partition(")")[2] and ")" not in self._all_states():
+        if ")" in label and ")" not in self.label_text:
             raise self._error(index, "this row has no closing ';'. Add it.")
         tokens = split_names(label, len(self.parents))
         if len(tokens) != len(self.parents):
@@ -113,9 +122,6 @@ class BifTable:
                 raise self._error(index, f"{parent!r} has no state {state!r}.{hint}")
             row = row * len(numbers) + numbers[state]
         return row
-
-    def _all_states(self) -> str:
-        return "".join("".join(self.draft.entries[parent].states) for parent in self.parents)
 
     def _whole(self, given: dict[int, int], texts: list[str]) -> np.ndarray:
         """A ``table`` has the variable's own state changing slowest, the last parent's fastest."""
