@@ -1,0 +1,237 @@
+"""Deciding how to answer: which order, in how many parts, and whether it fits in memory."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from inference.results.memory import available_memory
+from pyro_models.bayesian_network.evidence import MISSING, Evidence
+from pyro_models.bayesian_network.exact import rows
+from pyro_models.bayesian_network.exact.ordering import candidate_orders
+from pyro_models.bayesian_network.exact.planning import TOO_LARGE, Plan
+from pyro_models.bayesian_network.layout import Arrays, Layout
+from pyro_models.bayesian_network.variables import NetworkError
+
+# Each try at a better order takes about as long as a third of this many products.
+_WORK_PER_TRY = 3e6
+_MOST_TRIES = 8
+_PLANNING_COST = 200  # in products, for each table of a part and for the part itself
+# Native calls are kept short, so that Ctrl-C is heard.
+_ROWS_PER_CALL, _WORK_PER_CALL = 1024, 5e8
+_BYTES_PER_LABELLED_ANSWER = 200
+_SURELY_FITS = 1e8
+_MOST_TO_NARROW_DOWN = 200
+
+
+class _Job(NamedTuple):
+    """The arguments that the native functions begin with."""
+
+    net: Arrays
+    question: int
+    targets: np.ndarray
+    columns: np.ndarray
+    codes: np.ndarray
+    cut: np.ndarray
+
+    def plan(self, order: np.ndarray) -> Plan:
+        """The plan for the first row."""
+        return rows.plan_row(*self[:4], self.codes[0], self.cut, order)
+
+
+class Exact:
+    """Exact answers, a row for each row of evidence, with variables numbered as in ``layout``.
+
+    One elimination order is found for the whole network, and serves every small question after
+    pruning. A large question gets an order of its own.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        everything = np.arange(len(layout.names))
+        nothing, uncut = everything[:0], np.zeros(len(everything), bool)
+        job = _Job(layout.arrays, rows.MOST_PROBABLE, everything, nothing, nothing[None], uncut)
+        first = job.plan(next(candidate_orders(job.plan(everything), 0)))
+        self.order = _improved(job, first).order
+
+    def marginals(self, evidence: Evidence, targets: Sequence[int]) -> np.ndarray:
+        """The targets' marginals side by side."""
+        width = sum(len(self.layout.states[target]) for target in targets)
+        return self._possible(rows.MARGINALS, evidence, targets, width)
+
+    def joint(self, evidence: Evidence, targets: Sequence[int]) -> np.ndarray:
+        """The targets' joint distribution, flattened."""
+        width = math.prod(len(self.layout.states[target]) for target in targets)
+        _check_memory(width * _BYTES_PER_LABELLED_ANSWER, width, "The answer has")
+        return self._possible(rows.JOINT, evidence, targets, width)
+
+    def most_probable(self, evidence: Evidence) -> np.ndarray:
+        """The likeliest state of every variable."""
+        count = len(self.order)
+        return self._possible(rows.MOST_PROBABLE, evidence, range(count), count).astype(np.int64)
+
+    def log_probability(self, evidence: Evidence, tables: np.ndarray | None = None) -> np.ndarray:
+        """``log P(evidence)``, under other flat ``tables`` if they are given."""
+        return self._answer(rows.PROBABILITY, evidence, (), 0, tables)[1]
+
+    def complete(
+        self, evidence: Evidence, rng: np.random.Generator, tables: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A posterior draw of the missing ancestors of seen variables, and ``log P(evidence)``."""
+        states, logs = self._answer(rows.DRAW, evidence, (), len(self.order), tables, rng)
+        return states.astype(np.int64), logs
+
+    def _possible(
+        self, question: int, evidence: Evidence, targets: Sequence[int], width: int
+    ) -> np.ndarray:
+        answers, logs = self._answer(question, evidence, targets, width)
+        if -math.inf in logs:
+            raise self._impossible(evidence, int(logs.argmin()))
+        return answers
+
+    def _answer(
+        self,
+        question: int,
+        evidence: Evidence,
+        targets: Sequence[int],
+        width: int,
+        tables: np.ndarray | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        net, codes, order = self.layout.arrays, evidence.codes, self.order
+        _check_memory(16 * width * len(codes), width * len(codes), "The answer has")
+        if tables is not None:
+            net = net._replace(tables=tables)
+        chosen = np.array(targets, np.int64)
+        if question == rows.JOINT:
+            others = np.ones(len(order), bool)
+            others[chosen] = False
+            order = np.concatenate([order[others[order]], chosen[::-1]])
+        sorting = _alike_together(codes) if len(codes) > 1 else slice(None)
+        job = _Job(net, question, chosen, evidence.columns, codes[sorting], evidence.cut)
+        answers, logs = _run(job, order, width, rng, _WORK_PER_TRY, _ROWS_PER_CALL)
+        if math.isnan(logs.sum()):
+            left = np.flatnonzero(np.isnan(logs))
+            missing = job.codes[left] == MISSING
+            for group in np.split(left, np.flatnonzero(np.diff(missing, axis=0).any(1)) + 1):
+                part = job._replace(codes=job.codes[group])
+                answers[group], logs[group] = _run_large(part, order, width, rng)
+        if isinstance(sorting, slice):
+            return answers, logs
+        back = sorting.argsort()
+        return answers[back], logs[back]
+
+    def _impossible(self, evidence: Evidence, row: int) -> NetworkError:
+        """The error for a row of probability zero, naming no more cells than it takes."""
+        layout, case = self.layout, evidence._replace(codes=evidence.codes[[row]])
+        cells = case.codes[0]
+        suspects = np.flatnonzero((cells != MISSING) & ~case.cut[case.columns])
+        for cell in suspects if len(suspects) <= _MOST_TO_NARROW_DOWN else ():
+            code, cells[cell] = cells[cell], MISSING
+            try:
+                is_needed = self.log_probability(case)[0] > -math.inf
+            except NetworkError:  # less evidence can make a larger query
+                is_needed = True
+            cells[cell] = code if is_needed else MISSING
+        known = [(v, code) for v, code in zip(case.columns, cells, strict=True) if code != MISSING]
+        seen, forced = (
+            {layout.names[v]: layout.states[v][code] for v, code in known if case.cut[v] == is_cut}
+            for is_cut in (False, True)
+        )
+        place = "" if evidence.labels is None else f" in row {evidence.labels[row]}"
+        return NetworkError(
+            f"The evidence{place} is impossible: {seen!s:.2000} has probability zero"
+            f"{f' under do={forced}' if forced else ''}. Correct the evidence or the tables."
+        )
+
+
+def _alike_together(codes: np.ndarray) -> np.ndarray:
+    """An order of the rows, by which cells are missing and then by their states."""
+    keys = np.hstack([codes == MISSING, codes, np.zeros((len(codes), 1), bool)], dtype=np.int32)
+    return np.ascontiguousarray(keys).view(f"V{4 * keys.shape[1]}").ravel().argsort()
+
+
+def _run(
+    job: _Job,
+    order: np.ndarray,
+    width: int,
+    rng: np.random.Generator | None,
+    work_limit: float,
+    rows_per_call: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    answers, logs = np.zeros((len(job.codes), width)), np.empty(len(job.codes))
+    for start in range(0, len(logs), rows_per_call):
+        part = slice(start, start + rows_per_call)
+        codes, written = job.codes[part], answers[part]
+        uniforms = written if rng is None else rng.random(written.shape)
+        rows.answer_rows(*job[:4], codes, job.cut, order, work_limit, uniforms, written, logs[part])
+    return answers, logs
+
+
+def _run_large(
+    job: _Job, order: np.ndarray, width: int, rng: np.random.Generator | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rows with the same cells missing, whose work repays a search for a better plan."""
+    plan = _improved(job, job.plan(order))
+    if job.question == rows.MARGINALS and (parts := _cheaper_parts(job, plan)):
+        return _marginals_in_parts(job, plan.order, width, parts)
+    entries = max(plan.starts[-1], plan.work if plan.work >= TOO_LARGE else 0)
+    copies = 2 if job.question == rows.MARGINALS else 1
+    bound = "at least " * (plan.work >= TOO_LARGE)
+    _check_memory(8.0 * copies * entries, entries, f"The exact answer needs tables of {bound}")
+    return _run(job, plan.order, width, rng, math.inf, math.ceil(_WORK_PER_CALL / (plan.work + 1)))
+
+
+def _improved(job: _Job, plan: Plan) -> Plan:
+    orders = candidate_orders(plan, len(job.targets) if job.question == rows.JOINT else 0)
+    for tries in range(1, _MOST_TRIES + 1):
+        if plan.work * len(job.codes) < tries * _WORK_PER_TRY:
+            break
+        plan = min(plan, job.plan(next(orders)), key=lambda candidate: candidate.work)
+    return plan
+
+
+def _cheaper_parts(job: _Job, whole: Plan) -> list[np.ndarray]:
+    """Groups of targets that are cheaper to answer apart; none if there is no such split.
+
+    Two children of the same parents join those parents only in a question about both.
+    """
+    waiting, parts, work = np.zeros(len(whole.order), bool), [], 0.0
+    waiting[job.targets] = True
+    for target in np.sort(job.targets)[::-1]:
+        if not waiting[target]:
+            continue
+        plan = job._replace(targets=np.array([target])).plan(whole.order)
+        covered = np.union1d(plan.tables[waiting[plan.tables]], [target])
+        waiting[covered] = False
+        parts.append(covered)
+        work += plan.work + _PLANNING_COST * (len(plan.tables) + 200) / len(job.codes)
+        if work >= whole.work and whole.work < TOO_LARGE:
+            return []
+    return parts if len(parts) > 1 else []
+
+
+def _marginals_in_parts(
+    job: _Job, order: np.ndarray, width: int, parts: list[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    sizes = job.net.sizes
+    bounds = itertools.pairwise([0, *sizes[job.targets].cumsum()])
+    places = dict(zip(job.targets, itertools.starmap(np.arange, bounds), strict=True))
+    answers = np.empty((len(job.codes), width))
+    for targets in parts:
+        columns = np.concatenate([places[target] for target in targets])
+        part = job._replace(targets=targets)
+        answers[:, columns], logs = _run_large(part, order, len(columns), None)
+    return answers, logs
+
+
+def _check_memory(needed: float, entries: float, subject: str) -> None:
+    if needed > _SURELY_FITS and needed > (available := available_memory()):
+        gigabytes = min(needed, 1e300) / 1e9
+        raise NetworkError(
+            f"{subject.strip()} {min(entries, 1e300):.3g} numbers, or {gigabytes:.3g} GB, but "
+            f"{available / 1e9:.3g} GB of memory is free. Ask about fewer variables, or estimate "
+            "marginals with likelihood_weighting, which reports its error."
+        )

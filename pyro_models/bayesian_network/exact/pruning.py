@@ -1,0 +1,57 @@
+"""Finding the tables that a question needs."""
+
+import numba
+import numpy as np
+
+from pyro_models.bayesian_network.layout import Arrays
+
+native = numba.njit(cache=True, nogil=True, error_model="numpy")
+
+
+@native
+def needed_tables(
+    net: Arrays, seen: np.ndarray, cut: np.ndarray, targets: np.ndarray, conditional: bool
+) -> np.ndarray:
+    """The variables whose tables matter, given the masks of those ``seen`` and those ``cut``.
+
+    A variable with no target or evidence below it sums to one. For a ``conditional`` answer, parts
+    that the evidence separates from the targets cancel, unless a zero could make them impossible.
+    """
+    needed = seen.copy()
+    for target in targets:
+        needed[target] = True
+    for variable in range(len(needed) - 1, -1, -1):
+        if cut[variable]:
+            needed[variable] = False
+        elif needed[variable]:
+            for entry in range(net.family_starts[variable], net.family_starts[variable + 1]):
+                needed[net.families[entry]] = True
+    tables = np.flatnonzero(needed)
+    if not conditional:
+        return tables
+
+    # Each table joins the part of its own variable to those of its unseen members. A seen
+    # variable is nobody else's member, so it stands for its table alone.
+    part = np.arange(len(needed))
+    for variable in tables:
+        for entry in range(net.family_starts[variable], net.family_starts[variable + 1]):
+            if not seen[net.families[entry]]:
+                part[_leader(part, net.families[entry])] = _leader(part, variable)
+    matters = np.zeros(len(needed), np.bool_)
+    for target in targets:
+        if not seen[target]:
+            matters[_leader(part, target)] = True
+    for variable in tables:
+        if not net.positive[variable]:
+            matters[_leader(part, variable)] = True
+    for variable in tables:
+        needed[variable] = matters[_leader(part, variable)]
+    return np.flatnonzero(needed)
+
+
+@native
+def _leader(part: np.ndarray, member: int) -> int:
+    while part[member] != member:
+        part[member] = part[part[member]]
+        member = part[member]
+    return member
