@@ -104,7 +104,7 @@ class _Reader:
             # pgmpy leaves names with spaces unquoted, and older files have only spaces between.
             child, _, given = header[1:-1].partition("|")
             parts = [child, *given.split(",")] if given.strip() else [child]
-            names = []
+            names: list[str] = []
             for part in map(str.strip, parts):
                 whole = self.source.name(part) in self.draft.entries
                 tokens = [part] if whole else part.replace(",", " ").split()
