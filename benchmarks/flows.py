@@ -8,7 +8,7 @@ from collections.abc import Callable
 import pyro.distributions as dist
 import torch
 
-from benchmarks.layers import row
+from benchmarks.tables import row
 from pyro_models import layers
 
 # Features, hidden sizes and rows.

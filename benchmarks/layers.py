@@ -13,6 +13,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
+from benchmarks.tables import row
 from pyro_models import layers
 
 BATCH_SIZES = (1, 4, 16, 64, 256, 1024)
@@ -97,10 +98,6 @@ def peer_layer(kind: type, arguments: tuple) -> nn.Module:
     return kind(
         *arguments, prior_mean=0, prior_variance=1, posterior_mu_init=0, posterior_rho_init=-3.0
     )
-
-
-def row(*cells: object) -> str:
-    return "| " + " | ".join(map(str, cells)) + " |"
 
 
 def main() -> None:
