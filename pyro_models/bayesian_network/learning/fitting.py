@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 CHAINS = 4
 DRAWS = 250  # kept from each chain, however long it runs
 WARMUP = 50
-# The worst entry's mean is then known to about a seventh of its posterior sd.
-MIXED_RHAT, MIXED_EFFECTIVE_DRAWS = 1.1, 50
-REFUSED_RHAT = 1.3
+# The worst entry's mean is then known to about a tenth of its posterior sd.
+MIXED_RHAT, MIXED_EFFECTIVE_DRAWS = 1.05, 100
+REFUSED_RHAT = 1.2
 MAX_OPEN_ENTRIES = 1_000_000  # 4 GB of kept counts
 _ROWS_AT_ONCE = 256
 

@@ -127,7 +127,7 @@ def _find_blocks(
             for u in arrays.families[arrays.family_starts[v] : arrays.family_starts[v + 1]][::-1]:
                 if hidden[row, u]:
                     root = _root(leaders, u)
-                    if joined == NONE or joined == root:
+                    if joined in (NONE, root):
                         joined = root
                     elif states[joined] * states[root] <= MAX_BLOCK_STATES:
                         leaders[root] = joined
