@@ -182,7 +182,7 @@ class BayesianNetwork:
         return likelihood_weighting(layout, targets, known, draws, seed)
 
     def fit(
-        self, data: Any, prior: Any = 1.0, *, max_sweeps: int = 8000, seed: int | None = None
+        self, data: Any, prior: Any = 1.0, *, max_sweeps: int | None = None, seed: int | None = None
     ) -> "Posterior":
         """The posterior of the tables. Its ``network`` has their means; this one stays as it is.
 
@@ -194,7 +194,8 @@ class BayesianNetwork:
             data: A pandas table with a case in each row. Cells and whole columns may be missing.
             prior: The Dirichlet count of every entry, or a dict from variables to numbers or to
                 arrays that broadcast to their tables. A variable left out gets 1.
-            max_sweeps: Chains double their length until they mix, up to this many passes.
+            max_sweeps: Chains double their length until they mix, up to this many passes. By
+                default 8,000, or up to 512,000 where passes are cheap.
 
         Raises:
             NetworkError: If the chains still plainly disagree by then.

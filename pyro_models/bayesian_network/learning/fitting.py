@@ -8,7 +8,7 @@ import numpy as np
 
 from pyro_models.bayesian_network.evidence import MISSING, encode, variable_numbers
 from pyro_models.bayesian_network.layout import Layout
-from pyro_models.bayesian_network.learning.gaps import split
+from pyro_models.bayesian_network.learning.gaps import Gaps, split
 from pyro_models.bayesian_network.learning.gibbs import Chain, dirichlet
 from pyro_models.bayesian_network.learning.hidden import Hidden
 from pyro_models.bayesian_network.learning.posterior import Posterior, open_widths
@@ -29,11 +29,12 @@ _ROWS_AT_ONCE = 256
 
 
 def fit(
-    network: "BayesianNetwork", data: Any, prior: Any, max_sweeps: int, seed: int | None
+    network: "BayesianNetwork", data: Any, prior: Any, max_sweeps: int | None, seed: int | None
 ) -> Posterior:
     if not hasattr(data, "columns"):
         raise TypeError(f"data must be a pandas table of cases; got {type(data).__name__}.")
-    check_count("max_sweeps", max_sweeps, DRAWS)
+    if max_sweeps is not None:
+        check_count("max_sweeps", max_sweeps, DRAWS)
     layout, arrays = network.layout, network.layout.arrays
     alpha, cases = _flat_prior(network, prior), encode(layout, data)
     seen = np.zeros(len(network), bool)
@@ -52,7 +53,7 @@ def fit(
     rng, widths = np.random.default_rng(seed), open_widths(arrays, entries)
     chains = [Chain(arrays, gaps, known, entries, widths, rng) for _ in range(CHAINS)]
     hidden = [Hidden(layout, int(v), entries, alpha) for v in np.flatnonzero(is_open & ~seen)]
-    kept, rhat, effective, sweeps = _run(chains, hidden, max_sweeps)
+    kept, rhat, effective, sweeps = _run(chains, hidden, max_sweeps or _patience(gaps, entries))
     problems = [problem for variable in hidden for problem in variable.problems(kept)]
     if not _has_mixed(rhat, effective):
         problems.insert(0, _mixing_problem(layout, entries, rhat, effective, sweeps))
@@ -87,6 +88,12 @@ def _flat_prior(network: "BayesianNetwork", prior: Any) -> np.ndarray:
             )
         flat[starts[v] : starts[v + 1]] = values.ravel()
     return flat
+
+
+def _patience(gaps: Gaps, entries: np.ndarray) -> int:
+    """How many sweeps to allow: 8,000, or more if they are so cheap as to take only seconds."""
+    numbers_drawn = np.clip(gaps.copies, 1, 16).sum() + len(entries)
+    return int(np.clip(10**8 // numbers_drawn, 8000, 512_000))
 
 
 def _run(
