@@ -104,5 +104,5 @@ def _draw_cases(
 ) -> None:
     for v in np.flatnonzero(fixed == MISSING):
         rows = np.zeros(count, np.int64)
-        find_rows(arrays, v, codes, rows)
+        find_rows(arrays, int(v), codes, rows)
         draw_states(limits, rows, arrays.sizes[v], codes[v], rng)

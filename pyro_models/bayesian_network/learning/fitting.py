@@ -9,9 +9,9 @@ import numpy as np
 from pyro_models.bayesian_network.evidence import MISSING, encode, variable_numbers
 from pyro_models.bayesian_network.layout import Layout
 from pyro_models.bayesian_network.learning.gaps import Gaps, split
-from pyro_models.bayesian_network.learning.gibbs import Chain, dirichlet
+from pyro_models.bayesian_network.learning.gibbs import Chain
 from pyro_models.bayesian_network.learning.hidden import Hidden
-from pyro_models.bayesian_network.learning.posterior import Posterior, open_widths
+from pyro_models.bayesian_network.learning.posterior import Posterior, mixture_draws, open_widths
 from pyro_models.bayesian_network.sampling import check_count
 from pyro_models.bayesian_network.variables import NetworkError
 
@@ -25,7 +25,6 @@ WARMUP = 50
 MIXED_RHAT, MIXED_EFFECTIVE_DRAWS = 1.05, 100
 REFUSED_RHAT = 1.2
 MAX_OPEN_ENTRIES = 1_000_000  # 4 GB of kept counts
-_ROWS_AT_ONCE = 256
 
 
 def fit(
@@ -123,14 +122,8 @@ def _diagnose(chain: Chain, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     """R-hat and ESS of each open entry, from a draw of the tables for each completion."""
     from inference.mcmc.convergence import rhat_and_ess
 
-    known, results = chain.known[chain.open_entries], []
-    starts = np.cumsum([0, *chain.widths])
-    for row in range(0, len(chain.widths), _ROWS_AT_ONCE):
-        widths = chain.widths[row : row + _ROWS_AT_ONCE]
-        part = slice(starts[row], starts[row + len(widths)])
-        alpha = known[part] + counts[:, part]
-        draws = dirichlet(alpha.ravel(), np.tile(widths, len(counts)), chain.rng)
-        results.append(rhat_and_ess(draws.reshape(CHAINS, DRAWS, -1)))
+    parts = mixture_draws(chain.known[chain.open_entries], counts, chain.widths, 1, chain.rng)
+    results = [rhat_and_ess(draws.reshape(CHAINS, DRAWS, -1)) for _, draws in parts]
     rhat, effective = np.concatenate(results, axis=1)
     return np.nan_to_num(rhat, nan=1.0), np.nan_to_num(effective, nan=len(counts))
 

@@ -61,7 +61,7 @@ def split(arrays: Arrays, data: Evidence) -> tuple[np.ndarray, np.ndarray, Gaps]
         arrays.strides[by_member],
     )
     gaps = _select(gaps, np.lexsort((_fingerprints(gaps), *cells.T)))
-    return counts, is_open.any(0), _select(gaps, _merge_repeats(gaps))
+    return counts, np.asarray(is_open.any(0)), _select(gaps, _merge_repeats(gaps))
 
 
 def _select(gaps: Gaps, chosen: np.ndarray) -> Gaps:
@@ -140,7 +140,7 @@ def _find_blocks(
             block_of[v], rows[found] = found, row
             found += 1
         for v in missing:
-            block = block_of[v] = block_of[_root(leaders, v)]
+            block = block_of[v] = block_of[_root(leaders, int(v))]
             cells[block, cells[block].argmin()] = v
             is_alone[block] &= not borders[v]
         for v in np.flatnonzero(is_open[row]):

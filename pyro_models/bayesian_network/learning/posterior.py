@@ -1,5 +1,6 @@
 """The posterior of a network's tables."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from pyro_models.bayesian_network.network import BayesianNetwork
 
 _DRAWS_FOR_QUANTILES = 4000
+_ROWS_AT_ONCE = 64
 
 
 class Posterior:
@@ -57,15 +59,12 @@ class Posterior:
         levels = np.array([1 - mass, 1 + mass]) / 2
         rest = _row_totals(self._known, self._widths) - self._known
         bounds = np.where(rest > 0, betaincinv(self._known, rest, levels[:, None]), 1.0)
-        rng, arrays = np.random.default_rng(0), self._layout.arrays
+        rng, widths = np.random.default_rng(0), open_widths(self._layout.arrays, self._open)
         repeats = -(-_DRAWS_FOR_QUANTILES // len(self._counts))
-        starts = np.searchsorted(self._open, arrays.table_starts)
-        for size, start, end in zip(arrays.sizes, starts[:-1], starts[1:], strict=True):
-            if start < end:
-                entries = self._open[start:end]
-                alpha = np.tile(self._known[entries] + self._counts[:, start:end], (repeats, 1))
-                draws = dirichlet(alpha.ravel(), np.full(alpha.size // size, size), rng)
-                bounds[:, entries] = np.quantile(draws.reshape(alpha.shape), levels, axis=0)
+        for part, draws in mixture_draws(
+            self._known[self._open], self._counts, widths, repeats, rng
+        ):
+            bounds[:, self._open[part]] = np.quantile(draws, levels, axis=0)
         return {name: (both[0], both[1]) for name, both in self._by_variable(bounds).items()}
 
     def tables(self, n: int, seed: int | None = None) -> dict[str, np.ndarray]:
@@ -107,6 +106,22 @@ class Posterior:
     def __repr__(self) -> str:
         method = "exact" if self.exact else f"{self.effective_draws:.0f} effective draws"
         return f"Posterior({self.network!r}, {method})"
+
+
+def mixture_draws(
+    known: np.ndarray,
+    counts: np.ndarray,
+    widths: np.ndarray,
+    repeats: int,
+    rng: np.random.Generator,
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """A few rows' entries at a time, with ``repeats`` draws of them for each completion."""
+    starts = np.cumsum([0, *widths])
+    for row in range(0, len(widths), _ROWS_AT_ONCE):
+        some = widths[row : row + _ROWS_AT_ONCE]
+        part = slice(starts[row], starts[row + len(some)])
+        alpha = np.tile(known[part] + counts[:, part], (repeats, 1))
+        yield part, dirichlet(alpha.ravel(), np.tile(some, len(alpha)), rng).reshape(alpha.shape)
 
 
 def row_widths(arrays: Arrays) -> np.ndarray:
