@@ -157,6 +157,7 @@ def test_intervals_cover_tables_drawn_from_the_prior():
 def test_a_hidden_variable_is_not_averaged_over_its_labels(prior):
     network = classes(4)
     found = network.fit(network.sample(3000, seed=0).drop(columns="h"), prior, seed=0)
+    assert not found.problems
     for name in network:
         assert (abs(found.network[name].table - network[name].table) < 4 * found.sd[name]).all()
         assert found.sd[name].max() < 0.03
@@ -166,6 +167,9 @@ def test_a_hidden_variable_that_is_not_identified_is_reported():
     data = classes(1).sample(30, seed=0).drop(columns="h")
     with pytest.warns(ConvergenceWarning, match="'h' .* not identified"):
         assert classes(1).fit(data, seed=0).problems
+    data = classes(3, accuracy=0.5).sample(300, seed=0).drop(columns="h")
+    with pytest.warns(ConvergenceWarning, match="no clearly different effect"):
+        classes(3).fit(data, seed=0)
     data = classes(3).sample(10, seed=0).drop(columns="h")
     with pytest.warns(ConvergenceWarning, match="'h' .* swap roles"):
         classes(3).fit(data, {"h": [1, 1.1]}, seed=0)

@@ -53,7 +53,8 @@ def fit(
     chains = [Chain(arrays, gaps, known, entries, widths, rng) for _ in range(CHAINS)]
     hidden = [Hidden(layout, int(v), entries, alpha) for v in np.flatnonzero(is_open & ~seen)]
     kept, rhat, effective, sweeps = _run(chains, hidden, max_sweeps or _patience(gaps, entries))
-    problems = [problem for variable in hidden for problem in variable.problems(kept)]
+    posterior = Posterior(network, known, entries, kept, float(rhat.max()), float(effective.min()))
+    problems = [problem for variable in hidden for problem in variable.problems(kept, posterior)]
     if not _has_mixed(rhat, effective):
         problems.insert(0, _mixing_problem(layout, entries, rhat, effective, sweeps))
         if rhat.max() > REFUSED_RHAT:
@@ -62,8 +63,8 @@ def fit(
         from inference import ConvergenceWarning
 
         warnings.warn(problem, ConvergenceWarning, stacklevel=3)
-    diagnostics = float(rhat.max()), float(effective.min()), tuple(problems)
-    return Posterior(network, known, entries, kept, *diagnostics)
+    posterior.problems = tuple(problems)
+    return posterior
 
 
 def _flat_prior(network: "BayesianNetwork", prior: Any) -> np.ndarray:

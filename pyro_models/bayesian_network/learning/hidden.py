@@ -1,5 +1,6 @@
 """Variables that are never observed: naming their states, and whether data can pin them down."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -7,9 +8,11 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from pyro_models.bayesian_network.layout import Layout
+from pyro_models.bayesian_network.learning.posterior import Posterior
 
 _ROUNDS = 3
 _SWITCHING_ALLOWED = 0.05
+_DISTINCT_SDS = 2
 
 
 class Hidden:
@@ -41,7 +44,7 @@ class Hidden:
         agreement = np.log(self.given + 1e-6) @ ours.mean(0).T
         counts[:, self.columns] = ours[:, linear_sum_assignment(agreement, maximize=True)[1]]
 
-    def problems(self, counts: np.ndarray) -> Iterator[str]:
+    def problems(self, counts: np.ndarray, posterior: Posterior) -> Iterator[str]:
         sizes = self.arrays.sizes.tolist()
         numbers = sum(
             math.prod(sizes[u] for u in family[:-1]) * (sizes[family[-1]] - 1)
@@ -56,7 +59,13 @@ class Hidden:
                 f"children's have {numbers} free numbers, and data can fix {room} at most. They "
                 "rest on the prior, so ask questions of the posterior's draws, not of its means."
             )
-        if not self.is_symmetric:
+        elif self.is_symmetric and not self._has_distinct_states(posterior):
+            yield (
+                f"{self.name!r} is never observed and is not identified: in this data, two of its "
+                "states have no clearly different effect on any child. Give it fewer states, more "
+                "data or a prior that tells them apart."
+            )
+        elif not self.is_symmetric:
             orders = _matching_orders(counts[:, self.columns])
             commonest = np.unique(orders, axis=0, return_counts=True)[1].max()
             if commonest < (1 - _SWITCHING_ALLOWED) * len(orders):
@@ -64,6 +73,19 @@ class Hidden:
                     f"{self.name!r} is never observed and its states swap roles between draws, so "
                     "the posterior means blur them. Give a prior that tells them apart firmly."
                 )
+
+    def _has_distinct_states(self, posterior: Posterior) -> bool:
+        network, parts = posterior.network, []
+        for child in map(network.__getitem__, network):
+            if self.name in child.parents:
+                both = np.stack([child.table, posterior.sd[child.name]])
+                both = np.moveaxis(both, 1 + child.parents.index(self.name), 0)
+                parts.append(both.reshape(len(both), 2, -1))
+        pairs = itertools.combinations(np.concatenate(parts, axis=2), 2)
+        return all(
+            (abs(mean - other) > _DISTINCT_SDS * np.hypot(sd, other_sd)).any()
+            for (mean, sd), (other, other_sd) in pairs
+        )
 
     def _families(self, open_entries: np.ndarray) -> Iterator[list[int]]:
         arrays = self.arrays

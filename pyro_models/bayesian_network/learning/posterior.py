@@ -39,10 +39,10 @@ class Posterior:
         counts: np.ndarray,
         rhat: float | None = None,
         effective_draws: float | None = None,
-        problems: tuple[str, ...] = (),
     ) -> None:
         """``counts`` are ``(completions, open entries)``, to add to the flat ``known``."""
-        self.rhat, self.effective_draws, self.problems = rhat, effective_draws, problems
+        self.rhat, self.effective_draws = rhat, effective_draws
+        self.problems: tuple[str, ...] = ()
         self.exact = not len(open_entries)
         self._known, self._open, self._counts = known, open_entries, counts
         self._layout, self._widths = network.layout, row_widths(network.layout.arrays)
