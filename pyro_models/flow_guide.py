@@ -9,20 +9,24 @@ import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
-from torch.distributions import Transform, TransformedDistribution, VonMises
+from torch.distributions import Transform
 
 from inference.program import ModelError
 from inference.program.sites import is_plate
-from inference.program.transforms import bijection
 from inference.variational.adapters import is_discrete_latent, without_discrete
 from inference.variational.guides import (
     covered_sites,
     smallest_sites,
     starting_value,
-    support_of,
 )
 from inference.variational.joint_normal import MovingJointNormal, to_cholesky
-from inference.variational.sites import base_of, is_point_mass
+from inference.variational.sites import is_point_mass
+from inference.variational.supports import (
+    has_own_bounds,
+    same_bounds,
+    summarise_bounds,
+    with_true_supports,
+)
 from pyro_models.default_flow import default_flow
 from pyro_models.layers import Reversible, as_layer
 from pyro_models.layers.reversible.shapes import is_real
@@ -54,7 +58,7 @@ class FlowGuide(MovingJointNormal):
     def __init__(self, model: Callable, flow: Any = None) -> None:
         if not callable(model) or isinstance(model, Reversible | Transform):
             raise TypeError(f"The model comes first, and then the flow; got {model!r}.")
-        super().__init__(model, _start)
+        super().__init__(with_true_supports(model), _start)
         # The dtype and device to build in, for ``.double()`` before the first call.
         self.like = nn.Parameter(torch.empty(0), requires_grad=False)
         is_made_later = flow is None or _is_factory(flow)
@@ -102,9 +106,7 @@ class FlowGuide(MovingJointNormal):
         try:
             super()._setup_prototype(*args, **kwargs)
             sites = covered_sites(self)
-            self.follows_bounds = any(
-                _tensor_bounds(s) or _is_angle(s["fn"]) for s in sites.values()
-            )
+            self.follows_bounds = any(has_own_bounds(site["fn"]) for site in sites.values())
             if self.follows_bounds:
                 with poutine.block(), torch.no_grad(), _SameBounds(sites):
                     self._followed[0](*args, **kwargs)
@@ -113,9 +115,6 @@ class FlowGuide(MovingJointNormal):
             raise
         finally:
             self._model = given
-
-    def _bijection(self, prior: Any) -> Transform:
-        return bijection(prior) if _is_angle(prior) else super()._bijection(prior)
 
     def _partition(self, sizes: dict[str, int]) -> list[tuple[bool, int]]:
         joint = {name: sizes[name] for name in smallest_sites(sizes)}
@@ -176,12 +175,6 @@ class _Covered(Messenger):
         if is_point_mass(msg["fn"]):
             msg["stop"] = True
             return
-        if _overstates_support(base_of(msg["fn"])):
-            raise ModelError(
-                f"Site {msg['name']!r} transforms a bounded distribution, but torch declares a "
-                "support without those bounds, so draws would leave them. Sample the bounded "
-                "distribution itself, and transform the draw in pyro.deterministic."
-            )
         for frame in msg["cond_indep_stack"]:
             if frame.full_size not in (None, frame.size):
                 raise ModelError(
@@ -203,7 +196,7 @@ class _SameBounds(Messenger):
             msg["value"] = msg["fn"].enumerate_support()[-1]  # the prototype took the first
         elif site := self.sites.get(msg["name"]):
             msg["value"] = site["value"]
-            if not all(map(torch.allclose, _tensor_bounds(site), _tensor_bounds(msg))):
+            if not same_bounds(summarise_bounds(site["fn"]), summarise_bounds(msg["fn"])):
                 raise ModelError(
                     f"The bounds of site {msg['name']!r} depend on a discrete latent or on another "
                     "guide's, which FlowGuide cannot follow. Sample it between fixed bounds, and "
@@ -223,27 +216,6 @@ def maps_real_vectors(flow: Reversible) -> bool:
 def _start(site: Any) -> Tensor | None:
     is_covered = not (site["fn"].support.is_discrete or is_point_mass(site["fn"]))
     return starting_value(site) if is_covered else None
-
-
-def _tensor_bounds(site: Any) -> list[Tensor]:
-    """A tensor may come from latents or arguments, even where no gradient shows it."""
-    return list(filter(torch.is_tensor, vars(support_of(site["fn"])).values()))
-
-
-def _is_angle(prior: Any) -> bool:
-    """Its declared support is the real line, over which the ELBO would grow without bound."""
-    return isinstance(base_of(prior), VonMises)
-
-
-def _overstates_support(prior: Any) -> bool:
-    """Torch declares the last transform's whole range, even if only a part of it is reached."""
-    if type(prior).support is not TransformedDistribution.support:
-        return False
-    overstates, reached = _overstates_support(base_of(prior.base_dist)), prior.base_dist.support
-    for step in prior.transforms:
-        overstates = is_real(step.domain) and (overstates or not is_real(reached))
-        reached = step.codomain
-    return overstates
 
 
 def _is_factory(flow: Any) -> bool:

@@ -55,7 +55,7 @@ class CompiledFunction:
         scratch = workspace.ctypes.data
         for draw, pointers in enumerate(zip(*(row.tolist() for row in rows), strict=True)):
             if self._code.call(*pointers, scratch):
-                packed[draw] = np.concatenate(self._by_torch(*self._tensors(inputs, draw)))
+                packed[draw] = np.concatenate([[], *self._by_torch(*self._tensors(inputs, draw))])
         sizes = [self._templates[name].size for name in self._names]
         parts = np.split(packed, np.cumsum(sizes)[:-1], axis=1) if sizes else []
         if count:

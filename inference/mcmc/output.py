@@ -71,7 +71,7 @@ class Output:
             log_likelihood = (
                 sum(map(math.prod, observed.values())) * total_draws <= _SMALL_LIKELIHOOD
             )
-        self._with_likelihood = bool(log_likelihood and observed)
+        self._with_likelihood = bool(log_likelihood and (observed or potential.inspection.branches))
         check_memory(shapes | (observed if self._with_likelihood else {}), total_draws)
 
     def groups(self, positions: np.ndarray, seed: int) -> dict[str, Arrays]:
@@ -90,7 +90,9 @@ class Output:
             values |= potential.draw_discrete(rows, seed)
         groups = {"posterior": {name: values[name] for name in self._names}}
         if self._with_likelihood:
-            groups["log_likelihood"] = self._map(potential.pointwise_log_likelihood, rows)
+            groups["log_likelihood"] = potential.inspection.with_all_branches(
+                lambda: self._map(potential.pointwise_log_likelihood, rows)
+            )
         return {
             group: {
                 name: x.reshape(positions.shape[:2] + x.shape[1:]) for name, x in arrays.items()

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions.transforms import identity_transform
 
 from inference.program.elimination import Factor, Variable
-from inference.program.errors import ModelError
+from inference.program.errors import ModelError, UnseenSite
 from inference.program.inspection import Inspection
 from inference.program.run import Run
 from inference.program.scopes import PYRO_LOCK
@@ -110,7 +110,9 @@ class LikelihoodRun(ValuesRun):
 
     def observed(self, msg: Message) -> None:
         site = self.sites.get(msg["name"])
-        if site is not None and site.has_likelihood:
+        if site is None:
+            raise UnseenSite(msg["name"], self.values)
+        if site.has_likelihood:
             self.pointwise[site.name] = site.pointwise(self.unscaled(msg))
 
     def unscaled(self, msg: Message) -> Tensor:

@@ -2,13 +2,21 @@
 
 import difflib
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
 
 class ModelError(ValueError):
     """A model, its data or a request about it cannot give a right answer."""
+
+
+class UnseenSite(ModelError):
+    """A run met an observed site in a branch that the inspection did not take."""
+
+    def __init__(self, name: str, values: Mapping[str, torch.Tensor]) -> None:
+        super().__init__(f"Site {name!r} exists in some draws only. Move it out of its branch.")
+        self.name, self.values = name, values
 
 
 def check_names(given: Iterable[str], known: Iterable[str], what: str) -> None:

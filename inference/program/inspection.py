@@ -21,7 +21,14 @@ from inference.program.checks import (
     check_weight_shapes,
 )
 from inference.program.dependence import CONTINUOUS, DISCRETE, LATENT, NEGATIVE_DATA, PARAMETER
-from inference.program.errors import ModelError, at_index, check_names, first_index, is_rejection
+from inference.program.errors import (
+    ModelError,
+    UnseenSite,
+    at_index,
+    check_names,
+    first_index,
+    is_rejection,
+)
 from inference.program.mixtures import allow_partial_support
 from inference.program.repairs import RepairMode, Repairs
 from inference.program.run import Program, Run, is_owned_by_module
@@ -79,6 +86,20 @@ class Inspection:
     def names(self, *kinds: Kind) -> list[str]:
         """Names of the sites of the given kinds, in order."""
         return [name for name, site in self.sites.items() if site.kind in kinds]
+
+    def with_all_branches(self, compute: Callable[[], Any]) -> Any:
+        """Repeat `compute` until `sites` has gained every observed site that it meets."""
+        while True:
+            try:
+                return compute()
+            except UnseenSite as unseen:
+                known = _Known(self.program.params, unseen.values, True)
+                with PYRO_LOCK:
+                    found = _find_finite_run(self.program, known).sites
+                site = found.get(unseen.name)
+                if site is None or site.kind == "latent" or site.name in self.sites:
+                    raise
+                self.sites[site.name] = site
 
     def restore_nan(self, name: str, value: Tensor) -> Tensor:
         """A deterministic site's value, with NaN wherever a missing covariate was filled in."""

@@ -12,7 +12,7 @@ from inference.program.arguments import prepare_arguments
 from inference.program.captured import Widened, widen_captured
 from inference.program.density import DensityRun, EnumeratedRun, LikelihoodRun, ValuesRun
 from inference.program.elimination import Elimination, finite
-from inference.program.errors import ModelError, check_names, is_rejection
+from inference.program.errors import ModelError, UnseenSite, check_names, is_rejection
 from inference.program.inspection import Inspection, inspect_model
 from inference.program.inverse import InverseRun
 from inference.program.scopes import PYRO_LOCK, seeded
@@ -31,7 +31,6 @@ class Potential:
         slices: Where each continuous latent lies in a position.
         discrete_sites: Names of the latents that are summed out.
         noise_size: Number of uniforms that `site_values` needs to draw those.
-        observed_data: The value of each observed site.
         params: The fixed values of the model's `pyro.param`s, for a result to carry.
     """
 
@@ -44,7 +43,6 @@ class Potential:
         args, kwargs = prepare_arguments(args, kwargs, torch.float64)
         self.inspection = inspect_model(model, args, kwargs, dtype=torch.float64)
         self.sites = self.inspection.sites
-        self.observed_data = self.inspection.observed_data
         self.params = {name: p.clone() for name, p in self.inspection.program.params.items()}
         latents = [self.sites[name] for name in self.inspection.names("latent")]
         check_sites(self.inspection)
@@ -64,6 +62,11 @@ class Potential:
             self._idle, table_bytes = verify(self.inspection)
         self._bytes_per_draw = self.inspection.bytes_per_run + table_bytes
         self._widened: Widened | None = None
+
+    @property
+    def observed_data(self) -> dict[str, Tensor]:
+        """The value of each observed site."""
+        return self.inspection.observed_data
 
     def log_density(self, position: Tensor) -> Tensor:
         """Log joint plus log-Jacobian: (size,) to a scalar. Invalid points may raise."""
@@ -153,6 +156,8 @@ class Potential:
             plain.run()
             return plain.pointwise
         run = self._enumerate(pieces)
+        for name in run.log_likelihoods.keys() - self.sites.keys():
+            raise UnseenSite(name, run.values)
         factors = [finite(factor) for factor in run.factors]
         sites = {name: site for name, site in self.sites.items() if site.has_likelihood}
         summed = Elimination(run.variables, factors).leave_one_out(
@@ -161,7 +166,8 @@ class Potential:
         log_probs = run.log_likelihoods | {
             name: value.reshape(sites[name].batch_shape) for name, value in summed.items()
         }
-        return {name: site.pointwise(log_probs[name]) for name, site in sites.items()}
+        skipped = position.new_zeros(())
+        return {name: site.pointwise(log_probs.get(name, skipped)) for name, site in sites.items()}
 
     def position(self, values: Mapping[str, Any], default: Tensor | None = None) -> Tensor:
         """The position at which latents have the given natural-scale `values`.

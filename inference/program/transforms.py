@@ -54,7 +54,7 @@ def bijection(fn: Any) -> Transform:
     if isinstance(fn, VonMises):
         # Its declared support is the real line, on which the density has no finite integral.
         return biject_to(constraints.interval(-math.pi, math.pi))
-    if type(fn).__name__ == TransformedDistribution.__name__:
+    if getattr(type(fn), "support", None) is TransformedDistribution.support:
         # It declares the range of its last transform, even when the base fills only part of it.
         inner = bijection(fn.base_dist)
         if inner is not identity_transform and all(part.bijective for part in fn.transforms):

@@ -10,9 +10,9 @@ import torch
 from inference import collector
 from inference.program import ModelError, Site, check_names
 
-_PARAMS = "learned_params"
+_PARAMS, MODULE_STATE = "learned_params", "module_state"
 _PARAMS_FORMAT = 1
-_WITHOUT_DRAWS = ("observed_data", "constant_data", _PARAMS)
+_WITHOUT_DRAWS = ("observed_data", "constant_data", _PARAMS, MODULE_STATE)
 
 
 def to_arviz(
@@ -23,6 +23,7 @@ def to_arviz(
     dims: Mapping[str, Sequence[str]] | None = None,
     attrs: Mapping[str, Any] | None = None,
     params: Mapping[str, Any] | None = None,
+    module_state: Mapping[str, Any] | None = None,
 ) -> Any:
     """An `InferenceData` on ArviZ 0.x and a `DataTree` on 1.x. Arrays are not copied.
 
@@ -34,6 +35,7 @@ def to_arviz(
         dims: Names for the axes of a site, in place of those from its plates.
         attrs: Attributes of each group with draws. Booleans are stored as integers.
         params: Constrained values of `pyro.param`s, for `predict` and `log_likelihood`.
+        module_state: Likewise, the other weights and buffers of the model's modules.
     """
     arviz, xarray = collector.load("arviz"), collector.load("xarray")
     sites, coords, dims = sites or {}, coords or {}, dims or {}
@@ -48,8 +50,12 @@ def to_arviz(
     if observed:
         attributes["observed_sites"] = "\n".join(observed)
     datasets: dict[str, Any] = {}
-    numbered = {f"param_{i}": value for i, value in enumerate((params or {}).values())}
-    for group, arrays in {**groups, _PARAMS: numbered}.items():
+    learned = {_PARAMS: params or {}, MODULE_STATE: module_state or {}}
+    numbered = {
+        group: {f"param_{i}": value for i, value in enumerate(values.values())}
+        for group, values in learned.items()
+    }
+    for group, arrays in {**groups, **numbered}.items():
         if not arrays:
             continue
         leading = () if group in _WITHOUT_DRAWS else ("chain", "draw")
@@ -71,10 +77,10 @@ def to_arviz(
                 axes.append(dim)
             variables[name] = axes, array
         dataset: Any = xarray.Dataset(variables, attrs=attributes if leading else {})
-        if group == _PARAMS:
+        if group in learned:
             # Parameter names hold characters that netCDF forbids, so they travel as text.
             dataset.attrs.update(
-                format_version=_PARAMS_FORMAT, names=json.dumps(list(params or ()))
+                format_version=_PARAMS_FORMAT, names=json.dumps(list(learned[group]))
             )
         else:
             dataset = dataset.assign_coords(
@@ -119,7 +125,7 @@ def check_labels(
 def _wanted_dims(
     group: str, name: str, sites: Mapping[str, Site], dims: Mapping[str, Sequence[str]]
 ) -> Sequence[str]:
-    if group == _PARAMS or group.endswith("sample_stats"):
+    if group in (_PARAMS, MODULE_STATE) or group.endswith("sample_stats"):
         return ()
     site, given = sites.get(name), dims.get(name)
     given = [given] if isinstance(given, str) else given
@@ -142,9 +148,9 @@ def read_group(result: Any, group: str) -> Any:
     return getattr(result, group, None)
 
 
-def stored_params(result: Any) -> dict[str, torch.Tensor]:
-    """The `pyro.param` values that a result carries."""
-    dataset = read_group(result, _PARAMS)
+def stored_params(result: Any, group: str = _PARAMS) -> dict[str, torch.Tensor]:
+    """The `pyro.param` values that a result carries, or its `MODULE_STATE`."""
+    dataset = read_group(result, group)
     if dataset is None:
         return {}
     if dataset.attrs.get("format_version") != _PARAMS_FORMAT:

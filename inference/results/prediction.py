@@ -10,13 +10,15 @@ from inference.program import (
     PYRO_LOCK,
     Inspection,
     ModelError,
+    Site,
     check_names,
     evaluation_mode,
     inspect_model,
     prepare_arguments,
     seeded,
 )
-from inference.results.export import read_group, stored_params, to_arviz
+from inference.results.export import MODULE_STATE, read_group, stored_params, to_arviz
+from inference.results.module_state import lent
 from inference.results.simulation import simulate
 
 
@@ -77,7 +79,7 @@ def predict(
         and resampled sites, each of shape (chain, draw, *site shape).
     """
     posterior = _Posterior(post, resample)
-    with PYRO_LOCK, evaluation_mode(model), seeded(seed):
+    with PYRO_LOCK, lent(posterior.module_state, model), evaluation_mode(model), seeded(seed):
         inspection = posterior.inspect(model, args, kwargs, check_data=False)
         latents = posterior.latents(inspection, also_fresh=posterior.observed)
         # A former latent that is now conditioned on is a what-if, to be held at its value.
@@ -117,24 +119,35 @@ def log_likelihood(
         site has shape (chain, draw, *batch shape), or (chain, draw, unmasked entries).
     """
     posterior = _Posterior(post, resample)
-    with PYRO_LOCK, evaluation_mode(model), seeded(seed):
+    with PYRO_LOCK, lent(posterior.module_state, model), evaluation_mode(model), seeded(seed):
         inspection = posterior.inspect(model, args, kwargs, check_data=True)
         for name in inspection.names("latent"):
             if name in posterior.observed:
                 raise ModelError(f"Site {name!r} has no data to score. Pass its observed values.")
         latents = posterior.latents(inspection)
-        scored = [name for name, site in inspection.sites.items() if site.has_likelihood]
-        names = _select([name for name in scored if name not in posterior.draws], keep)
-        if not names:
+
+        def score() -> tuple[dict[str, np.ndarray], dict[str, Site]]:
+            scored = [name for name, site in inspection.sites.items() if site.has_likelihood]
+            names = _select([name for name in scored if name not in posterior.draws], keep)
+            return simulate(inspection, latents, posterior.shape, names, pointwise=True)
+
+        arrays, sites = inspection.with_all_branches(score)
+        if not arrays:
             raise ModelError("The model has no observed site to score. Pass its data as obs=.")
-        arrays, sites = simulate(inspection, latents, posterior.shape, names, pointwise=True)
     groups = {
         "posterior": {n: a.reshape(*posterior.shape, *a.shape[1:]) for n, a in latents.items()},
         "log_likelihood": arrays,
         "observed_data": _dense_data(inspection),
     }
     coords = posterior.labels(inspection, latents, dims) | dict(coords or {})
-    return to_arviz(groups, sites, coords=coords, dims=dims, params=posterior.params)
+    return to_arviz(
+        groups,
+        sites,
+        coords=coords,
+        dims=dims,
+        params=posterior.params,
+        module_state=posterior.module_state,
+    )
 
 
 def _inspect(
@@ -194,6 +207,7 @@ class _Posterior:
         if not dataset and (statistics := read_group(result, "sample_stats")):
             dataset = statistics.drop_vars(statistics.data_vars)  # a model without latents
         self.params = stored_params(result)
+        self.module_state = stored_params(result, MODULE_STATE)
         self.data = read_group(result, "observed_data")
         if dataset is None or not {"chain", "draw"} <= set(getattr(dataset, "dims", ())):
             raise ModelError(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from inference.program import Inspection, ModelError, Site, is_rejection, map_draws
 from inference.program.checks import check_observed_shape
+from inference.program.errors import UnseenSite
 from inference.program.run import Run
 from inference.program.sites import Message, name_axes, value_shape, weigh
 from inference.program.vectorise import draw
@@ -51,9 +52,7 @@ class _ForwardRun(Run):
 
     def _site(self, msg: Message) -> Site:
         if msg["name"] not in self.inspection.sites:
-            raise ModelError(
-                f"Site {msg['name']!r} exists in some draws only. Move it out of its branch."
-            )
+            raise UnseenSite(msg["name"], self.values)
         return self.inspection.sites[msg["name"]]
 
     def _value(self, msg: Message, shape: tuple[int, ...]) -> Tensor:
@@ -143,7 +142,8 @@ def simulate(
 
     def outputs(run: _ForwardRun) -> dict[str, Tensor]:
         if pointwise:
-            return {name: sites[name].pointwise(run.log_probs[name]) for name in names}
+            skipped = torch.zeros((), dtype=dtype)  # in a branch that this draw did not take
+            return {name: sites[name].pointwise(run.log_probs.get(name, skipped)) for name in names}
         values = {name: run.values[name] for name in names if name in run.values}
         if inspection.repairs.fill_nan:
             # A masked entry may lack its covariates, and then there is nothing to predict.

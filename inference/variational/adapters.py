@@ -22,6 +22,7 @@ from torch.distributions import biject_to
 from inference.program import ModelError
 from inference.program.sites import is_plate, unwrap
 from inference.variational.sites import Site, Sites, feasible_value, is_point_mass, latents
+from inference.variational.supports import TrueSupports, with_true_supports
 
 _CONTINUOUS_ONLY = {
     kind.get_posterior
@@ -97,6 +98,21 @@ def _with_hidden_flat_priors(model: Callable) -> Callable:
     if isinstance(handler, BlockMessenger):
         inner = _StartFlatPriors(handler.hide_fn)(inner)
     return handler(inner)
+
+
+def declare_true_supports(guide: Any) -> None:
+    """From now on an autoguide sees the true support of each prior, wherever it runs its model."""
+    for field in ("_model", "_followed"):
+        if hasattr(guide, field):
+            setattr(guide, field, (_inside_start(getattr(guide, field)[0]),))
+
+
+def _inside_start(model: Callable) -> Callable:
+    """The starting value must lie in the true support too."""
+    handler, inner = _layers(model)
+    if isinstance(handler, InitMessenger):
+        return handler(_inside_start(inner))
+    return model if isinstance(handler, TrueSupports) else with_true_supports(model)
 
 
 def _layers(model: Callable) -> tuple[Any, Callable]:

@@ -1,13 +1,14 @@
 """Checks, made once, that batches of the data stand for all of it."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from inference.program import ModelError, Repairs
-from inference.variational.batches import CHECKED_ROWS, Loaded, Slices
+from inference.variational.batches import CHECKED_ROWS, Data, Loaded, Slices
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch, with_rows
 from inference.variational.sites import (
@@ -21,6 +22,24 @@ from inference.variational.sites import (
     masked,
     record,
 )
+
+
+@contextmanager
+def explaining_shapes(pair: Pair, data: Data) -> Iterator[None]:
+    """Around the checks: say that a program failed on a batch, which its author never saw."""
+    try:
+        yield
+    except (RuntimeError, IndexError, ValueError) as error:
+        if isinstance(error, ModelError) or not isinstance(data, Slices) or data.fixed_size:
+            raise
+        if not pair.accepts(data.transform(data.whole)):
+            raise  # the batches are not the cause
+        raise ModelError(
+            f"The model or guide fails on a batch of the {data.split.total} rows: {error}\nIf it "
+            "runs on all of them, it cannot be split as written. Pass whatever has one entry a row "
+            f"as an argument, use it row by row inside plate {data.split.plate!r}, "
+            "and name the arguments to slice in `batched`; or fit without batch_size."
+        ) from error
 
 
 def check_all_rows(pair: Pair, data: Slices | Loaded) -> Repairs:

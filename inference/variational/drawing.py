@@ -21,6 +21,7 @@ def draw_posterior(
     pair: Pair, batch: Batch, draws: int, keep: Sequence[str] | None, seed: int | None
 ) -> Any:
     from inference.results import check_memory, to_arviz
+    from inference.results.module_state import capture
 
     with pair.evaluating(), torch.no_grad(), explaining_rounding(pair):
         with seeded(0):  # a guide that has just been loaded draws more numbers here
@@ -30,7 +31,7 @@ def draw_posterior(
             check_names(keep, names, "keep")
             names = [keep] if isinstance(keep, str) else list(keep)
         with pair.scope(), seeded(seed):
-            drawer = _Drawer(pair, batch, names)
+            drawer = _Drawer(pair, batch, names, keep is None)
             sites = {
                 name: replace(pair.inspection.sites[name], shape=tuple(value.shape))
                 for name, value in drawer.draw().items()
@@ -38,6 +39,8 @@ def draw_posterior(
             shapes = {name: site.shape for name, site in sites.items()}
             check_memory(shapes, draws, itemsize=pair.dtype.itemsize)
             arrays = drawer.draw_many(draws)
+            registered = set(pair.parameters.unconstrained.values())
+            module_state = capture(pair.given_model, pair.inspection, registered)
     observed = {
         name: value
         for name, value in pair.inspection.observed_data.items()
@@ -54,6 +57,7 @@ def draw_posterior(
         {**pair.inspection.sites, **sites},
         attrs={"method": "variational"},
         params=pair.parameters.constrained(),
+        module_state=module_state,
     )
 
 
@@ -98,16 +102,16 @@ def draws_with_torch_alone(draw: Callable[[], dict[str, Tensor]]) -> bool:
 class _Drawer:
     """One joint draw. A plate that takes its own batches is visited batch by batch."""
 
-    def __init__(self, pair: Pair, batch: Batch, names: list[str]) -> None:
-        self.pair, self.batch, self.names = pair, batch, names
-        model_run, guide_run = pair.first_run
+    def __init__(self, pair: Pair, batch: Batch, names: list[str], keeps_all: bool) -> None:
+        self.pair, self.batch, self.names, self.keeps_all = pair, batch, names, keeps_all
+        guide_run = pair.first_run[1]
         self.needs_model = not set(names) <= guide_run.sites.keys()
         self.enumeration = Enumeration(pair, batch) if pair.summed_out else None
         chosen = pair.plates_with_given_rows(batch)
         frames = {
             frame.name: frame
             for name in names
-            for frame in model_run.sites[name]["cond_indep_stack"]
+            for frame in pair.inspection.sites[name].plates
             if frame.size != frame.full_size and frame.name not in chosen
         }
         if len(frames) > 1 or not all(frame.vectorized for frame in frames.values()):
@@ -165,6 +169,9 @@ class _Drawer:
         pair, (args, kwargs) = self.pair, self.batch[:2]
         with pair.on(self.batch), SetValues(given):
             guide_run = record(pair.guide, args, kwargs)
+            for name, site in latents(guide_run.sites).items() if self.keeps_all else ():
+                if name not in pair.inspection.sites and not site["infer"].get("is_auxiliary"):
+                    raise _in_some_draws(name)
             if pair.guide_runs_model or not self.needs_model:
                 return guide_run.sites
             drawn = {**guide_run.plates, **latents(guide_run.sites)}
@@ -178,5 +185,9 @@ class _Drawer:
 
 def _value(sites: Sites, name: str) -> Tensor:
     if name not in sites:
-        raise ModelError(f"Site {name!r} exists in some draws only. Leave it out with keep=[...].")
+        raise _in_some_draws(name)
     return sites[name]["value"].as_subclass(Tensor)
+
+
+def _in_some_draws(name: str) -> ModelError:
+    return ModelError(f"Site {name!r} exists in some draws only. Leave it out with keep=[...].")

@@ -98,6 +98,7 @@ class ELBO(nn.Module):
         self.particles, self.kl_steps = int(particles), int(kl_steps)
         self.register_buffer("steps_taken", torch.tensor(0), persistent=kl_steps > 0)
         self.pair = Pair(model, guide, "data")
+        self.pair.arguments_vary = True
         self.programs = nn.ModuleList(dict.fromkeys(self.pair.parameters.owners))
         self.free = nn.ParameterList()
         self._losses: dict[tuple, Loss] = {}  # by the layout of the arguments

@@ -137,6 +137,8 @@ def write_with_state(fit: Fit, path: str | os.PathLike, training: Any) -> None:
         "stopped_by_itself": fit._stopped_by_itself,
         "dtype": str(pair.dtype).removeprefix("torch."),
         "automatic_guide": pair.automatic_plan,
+        "true_supports": pair.true_supports,
+        "fixed_bounds": pair.fixed_bounds,
         "row_checksums": fit._binding.checksums,
     }
     tensors = {name: torch.tensor(values) for name, values in series.items()}
@@ -157,6 +159,9 @@ def load(path: str | os.PathLike, model: Callable, guide: Callable | None = None
         raise ValueError(f"To load the fit in {path}, pass {needed}.")
     if guide is None:
         pair.use_automatic_guide(notes["automatic_guide"])
+    # The parameters of a file without this note describe the supports that torch declares.
+    pair.use_true_supports(notes.get("true_supports", False))
+    pair.fixed_bounds = notes.get("fixed_bounds", {})
     restore_parameters(pair.parameters, description, tensors)
     pair.dtype = getattr(torch, notes["dtype"])
     pair.adopt_dtype()

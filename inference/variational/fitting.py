@@ -34,6 +34,7 @@ from inference.variational.pair import Pair
 from inference.variational.row_binding import RowBinding, is_row_bound, row_tables
 from inference.variational.rows import Batch
 from inference.variational.schedule import MAX_STEPS
+from inference.variational.sites import is_point_mass, latents
 from inference.variational.training import Training
 
 
@@ -93,6 +94,7 @@ def fit(
             "constants through kwargs."
         )
     pair, team = Pair(model, guide, plate), join_team()
+    pair.arguments_vary = loader is not None or batch_fn is not None
     with PYRO_LOCK, seeded(seed), torch.enable_grad():
         if team:
             team.follow_first([])
@@ -108,11 +110,13 @@ def fit(
                 data = team.split(
                     data, pair, lambda size: _choose_data(pair, args, kwargs, size, *options[3:])
                 )
-            batch = _prepare(pair, data)
+            with batch_checks.explaining_shapes(pair, data):
+                batch = _prepare(pair, data)
+                if not isinstance(data, Whole):
+                    with pair.scope():
+                        batch_checks.check_split(pair, data.slices(), batch)
             bound = is_row_bound(pair, batch)
             with pair.scope():
-                if not isinstance(data, Whole):
-                    batch_checks.check_split(pair, data.slices(), batch)
                 loss = _make_loss(objective, pair, batch)
             validate = _make_validation(pair, data, loss, validation, bound)
         whole = None if batch_fn or isinstance(data, Loaded) else data.whole
@@ -218,6 +222,8 @@ def _make_adam(pair: Pair, data: Data, lr: float | None, row_bound: bool) -> Ada
     batched = row_bound and not isinstance(data, Whole)
     tables = set(row_tables(pair, pair.plate_size() or 0)) if batched else set()
     adam = Adam(lr, pair.parameters.layer_weights(), tables, data.steps_per_epoch)
+    if not all(is_point_mass(site["fn"]) for site in latents(pair.first_run[1].sites).values()):
+        adam.unit_free.update(pair.parameters.logarithms(pair.guide_parameters))
     for guide in pair.autoguides:
         adam.unit_free.update(unit_free_parameters(guide))
         if isinstance(guide, JointNormal):

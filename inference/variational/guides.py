@@ -24,12 +24,12 @@ from inference.variational.modules import owner, reachable_modules
 from inference.variational.sites import (
     Site,
     Sites,
-    base_of,
     feasible_value,
     is_point_mass,
     latents,
     runs_model,
 )
+from inference.variational.supports import support_of
 
 # Past this many numbers a full covariance takes many more steps to learn than its diagonal.
 MAX_JOINT_SIZE = 64
@@ -118,8 +118,11 @@ def covered_sites(guide: AutoGuide) -> Sites:
     }
 
 
-def plan_automatic_guide(sites: Sites, plate: str) -> dict[str, list[str]]:
-    """Group a model's continuous latents by the kind of normal guide that suits them."""
+def plan_automatic_guide(sites: Sites, plate: str, moving: bool) -> dict[str, list[str]]:
+    """Group a model's continuous latents by the kind of normal guide that suits them.
+
+    With ``moving``, the guide must run the model to learn the bounds of some.
+    """
     continuous = {
         name: site
         for name, site in latents(sites).items()
@@ -133,7 +136,6 @@ def plan_automatic_guide(sites: Sites, plate: str) -> dict[str, list[str]]:
     slopes = sum(sizes[name] for name in joint)
     conditional = _within(whole[len(joint) :], sizes, MAX_SLOPES // slopes) if joint else []
     independent = [name for name in continuous if name not in {*joint, *conditional}]
-    moving = any(has_moving_support(site) for site in continuous.values())
     if (moving and independent) or not all(frame.vectorized for frame in frames):
         return {"sequential": list(continuous)}
     if moving:
@@ -187,21 +189,6 @@ def unit_free_parameters(guide: AutoGuide) -> list[Tensor]:
         return []
     paths = {path for n in bounded for path in (f"locs.{n}", f"scales.{n}_unconstrained")}
     return [tensor for path, tensor in guide.named_parameters() if path in paths]
-
-
-def has_moving_support(site: Site) -> bool:
-    """Whether the bounds of the site are computed from latents or parameters that need gradient."""
-    support = support_of(site["fn"])
-    bounds = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
-    return any(isinstance(bound, Tensor) and bound.requires_grad for bound in bounds)
-
-
-def support_of(distribution: Any) -> constraints.Constraint:
-    """The constraint on each entry, however the entries are grouped into events."""
-    support = base_of(distribution).support
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    return support
 
 
 def _showing(model: Callable, names: set[str]) -> Callable:

@@ -11,7 +11,7 @@ from pyro.distributions.util import sum_rightmost
 from pyro.infer.autoguide import AutoContinuous
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
-from torch.distributions import Transform, biject_to
+from torch.distributions import biject_to
 
 from inference.variational.adapters import latents_only, without_discrete
 from inference.variational.sites import Site
@@ -125,12 +125,9 @@ class MovingJointNormal(JointNormal):
     def quantiles(self, quantiles: Any, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError("Bounds that move have no fixed quantiles. Use fit.sample.")
 
-    def _bijection(self, prior: Any) -> Transform:
-        return biject_to(prior.support)
-
     def _constrained(self, latent: Tensor, args: tuple, kwargs: dict) -> dict[str, Tensor]:
         values = {site["name"]: free for site, free in self._unpack_latent(latent)}
-        placing = _Placing(values, self._bijection)
+        placing = _Placing(values)
         with suppress(_AllPlaced), placing:
             latents_only(without_discrete(self._followed[0]))(*args, **kwargs)
         return placing.values
@@ -141,8 +138,8 @@ class _AllPlaced(Exception):
 
 
 class _Placing(Messenger):
-    def __init__(self, free: dict[str, Tensor], bijection: Callable) -> None:
-        self.free, self.bijection = free, bijection
+    def __init__(self, free: dict[str, Tensor]) -> None:
+        self.free = free
         self.values: dict[str, Tensor] = {}
 
     def _process_message(self, msg: Site) -> None:
@@ -151,7 +148,7 @@ class _Placing(Messenger):
         if msg["type"] != "sample" or msg["name"] not in self.free:
             return
         prior, free = msg["fn"], self.free[msg["name"]]
-        transform = self.bijection(prior)
+        transform = biject_to(prior.support)
         value = self.values[msg["name"]] = transform(free)
         jacobian = transform.log_abs_det_jacobian(free, value)
         jacobian = sum_rightmost(jacobian, jacobian.dim() - value.dim() + prior.event_dim)

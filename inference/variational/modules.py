@@ -8,6 +8,7 @@ from typing import Any
 from pyro.infer.autoguide import AutoContinuous
 from pyro.poutine.messenger import unwrap
 from torch import Tensor, nn
+from torch.nn.modules.module import _IncompatibleKeys
 
 from inference.variational.joint_normal import JointNormal
 
@@ -48,6 +49,13 @@ def layer_weights(modules: Iterable[nn.Module]) -> set[Tensor]:
     }
     normals = (module for module in parts if isinstance(module, JointNormal))
     return weights - biases - {weight for normal in normals for weight in normal.flow_weights()}
+
+
+def renew_derived_state(modules: Iterable[nn.Module]) -> None:
+    """Run the hooks that follow ``load_state_dict``, after state was set in another way."""
+    for part in (part for module in modules for part in module.modules()):
+        for hook in part._load_state_dict_post_hooks.values():
+            hook(part, _IncompatibleKeys([], []))
 
 
 def _innermost(program: Any) -> Any:

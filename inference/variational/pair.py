@@ -6,14 +6,17 @@ from typing import Any
 
 import pyro
 import torch
+from pyro import poutine
 from pyro.infer.autoguide import AutoDiscreteParallel, AutoGuide, AutoGuideList
 
 from inference.program import Inspection, Repairs, evaluation_mode, inspect_model, prepare_arguments
+from inference.program.dependence import LATENT
 from inference.program.scopes import model_scope
-from inference.variational import adapters, guide_checks
+from inference.variational import adapters, guide_checks, structure, supports
 from inference.variational.guides import (
     autoguides,
     automatic_guide,
+    covered_sites,
     messenger_guides,
     plan_automatic_guide,
 )
@@ -55,6 +58,11 @@ class Pair:
         self.automatic_plan: dict[str, list[str]] | None = None
         self.dtype = torch.get_default_dtype()
         self.autoguides: list[AutoGuide] = []
+        # Whether autoguides see true supports in place of torch's; None until the model has run.
+        self.true_supports: bool | None = None
+        # The bounds that autoguides were built on, where those do not follow the model.
+        self.fixed_bounds: dict[str, list[float]] = {}
+        self.arguments_vary = False  # from step to step, other than by taking rows
         if guide is not None:
             self._set_guide(guide)
 
@@ -66,6 +74,13 @@ class Pair:
     def use_automatic_guide(self, plan: dict[str, list[str]]) -> None:
         self.automatic_plan = plan
         self._set_guide(automatic_guide(self.given_model, plan))
+
+    def use_true_supports(self, needed: bool) -> None:
+        self.true_supports = needed
+        fresh = [guide for guide in self.autoguides if guide.prototype_trace is None]
+        messengers = filter(adapters.needs_discrete_hidden, messenger_guides(self.given_guide))
+        for guide in (*fresh, *messengers) if needed else ():
+            adapters.declare_true_supports(guide)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -139,13 +154,18 @@ class Pair:
             self.create_parameters(batch)
             with Feasible():
                 prior = record(with_rows(self.model, batch), *batch[:2])
+            to_follow = self._study_bounds(latents(prior.sites))
             if self.given_guide is None:
-                self.use_automatic_guide(plan_automatic_guide(prior.sites, self.plate))
+                self.use_automatic_guide(plan_automatic_guide(prior.sites, self.plate, to_follow))
+            if self.true_supports is None:
+                priors = (site["fn"] for site in latents(prior.sites).values())
+                self.use_true_supports(any(map(supports.overstates_support, priors)))
             self.guide = self._repaired_guide(batch, repairs)
         frames = (frame for site in prior.sites.values() for frame in site["cond_indep_stack"])
         self._plate_sizes = {frame.name: frame.size for frame in frames if frame.size > 0}
         self._chosen_by_model: set[str] = set()
         self.shared_masks: list[tuple[str, str]] = []
+        self._known_sites: tuple | None = None
         with self.scope():
             self.create_parameters(batch)
             self._adapt_messengers(batch, prior.sites, repairs)
@@ -154,12 +174,17 @@ class Pair:
             self._prime_autoguides(batch, repairs)
             self._chosen_by_model &= self._plates_drawn_by_guide(batch)
             with torch.no_grad():
-                with self.on(batch):
+                self._hold_model_to_guide()
+                with self.on(batch), poutine.trace(param_only=True) as read:
                     guide_run = record(self.guide, *batch[:2])
+                self.guide_parameters = set(read.trace.nodes)
                 guide_checks.check_sites(self, prior.sites, guide_run)
                 self.first_run = self.run(batch)
             guide_checks.check_plates(*self.first_run)
             self.summed_out = guide_checks.missing_discrete(*self.first_run)
+            if not self.guide_runs_model:
+                structure.check_same_latents(*self.first_run, self.summed_out)
+                self._known_sites = tuple(set(run.sites) for run in self.first_run)
             self.shared_masks = guide_checks.masks_to_share(self, *self.first_run)
             self.parameters.bind_module_state()
 
@@ -189,6 +214,8 @@ class Pair:
             if self.guide_runs_model:
                 return split_run(guide_run)
             model_run = record(self.model if model is None else model, *batch[:2], guide_run)
+        if self._known_sites not in (None, (model_run.sites.keys(), guide_run.sites.keys())):
+            structure.check_same_latents(model_run, guide_run, self.summed_out)
         for model_name, guide_name in self.shared_masks:
             guide_run.sites[guide_name]["mask"] = model_run.sites[model_name]["mask"]
         return model_run, guide_run
@@ -198,6 +225,46 @@ class Pair:
         frames = (frame for site in self.inspection.sites.values() for frame in site.plates)
         sizes = (frame.full_size for frame in frames if frame.name == self.plate)
         return next((size for size in sizes if size and size > 0), None)
+
+    def _study_bounds(self, prior: Sites) -> bool:
+        """Find what the latents' bounds depend on, and say whether any can change in a fit."""
+        prior = {n: {**site, "fn": supports.confined(site["fn"])} for n, site in prior.items()}
+        bounded = {n: site for n, site in prior.items() if supports.has_own_bounds(site["fn"])}
+        sources = self.bound_sources = supports.bound_sources(self.inspection) if bounded else {}
+        self.moving = {
+            name
+            for name, site in bounded.items()
+            if sources.get(name, 0) & LATENT or supports.has_moving_support(site)
+        }
+        self.bounded_by_row = {
+            name
+            for name, site in bounded.items()
+            if sources.get(name, 0) & supports.ARGUMENT
+            and any(f.full_size not in (None, f.size) for f in site["cond_indep_stack"])
+        }
+        changing = supports.BRANCH | (supports.ARGUMENT if self.arguments_vary else 0)
+        return bool(self.moving or self.bounded_by_row) or any(
+            flags & changing for flags in sources.values()
+        )
+
+    def _hold_model_to_guide(self) -> None:
+        """Note what autoguides took from their first run, and watch it if it could change."""
+        fixed, branches = guide_checks.fixed_sites(self.autoguides), self.inspection.branches
+        bounds = {
+            name: supports.summarise_bounds(supports.confined(site["fn"]))
+            for name, site in fixed.items()
+            if not site["fn"].support.is_discrete
+            and (branches or supports.has_own_bounds(site["fn"]))
+        }
+        self.fixed_bounds = bounds | self.fixed_bounds
+        if self.autoguides and (branches or (bounds and self.arguments_vary)):
+            drawn = [name for guide in self.autoguides for name in covered_sites(guide)]
+            parts = getattr(self.given_guide, "combined_guides", [self.given_guide])
+            closed = all(
+                isinstance(part, AutoGuide) and not isinstance(part, AutoGuideList)
+                for part in parts
+            )
+            self.model = structure.held_to(self.model, dict.fromkeys(drawn), closed, bounds)
 
     def _is_hand_written(self) -> bool:
         return self.given_guide is not None and not (

@@ -1,6 +1,6 @@
 """The parameters of one model and guide, kept out of Pyro's global store."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -10,10 +10,14 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
-from torch.nn.modules.module import _IncompatibleKeys
 
 from inference.program import PYRO_LOCK, ModelError
-from inference.variational.modules import layer_weights, owner, reachable_modules
+from inference.variational.modules import (
+    layer_weights,
+    owner,
+    reachable_modules,
+    renew_derived_state,
+)
 
 
 class Parameters(Messenger):
@@ -89,6 +93,12 @@ class Parameters(Messenger):
         """The weights of ``torch.nn`` layers, which want smaller steps than other parameters."""
         return layer_weights(self.modules.values())
 
+    def logarithms(self, names: Collection[str]) -> list[Tensor]:
+        """Those of the named parameters that are positive, or otherwise held as logarithms."""
+        kinds = constraints.greater_than, constraints.greater_than_eq, constraints.less_than
+        held = self.unconstrained.items()
+        return [t for name, t in held if name in names and type(self.constraints[name]) in kinds]
+
     def module_state(self, lazy: bool = False) -> dict[str, Tensor]:
         """The live parameters and buffers of every module, by label and path."""
         return {
@@ -117,10 +127,7 @@ class Parameters(Messenger):
                     tensor.materialize(self.unbound_state[key].shape)
                 _overwrite(key, tensor, self.unbound_state.pop(key))
         if len(self.unbound_state) < waiting:
-            # As load_state_dict does, so that modules renew what they derive from their state.
-            for part in (part for module in self.modules.values() for part in module.modules()):
-                for hook in part._load_state_dict_post_hooks.values():
-                    hook(part, _IncompatibleKeys([], []))
+            renew_derived_state(self.modules.values())
 
     def _pyro_param(self, msg: Any) -> None:
         if self.unbound_state:

@@ -12,7 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from torch.distributions import constraints
+from torch.distributions import Transform, constraints
+from torch.distributions.transforms import _InverseTransform
 
 from inference.files import replacing
 from inference.program import ModelError
@@ -157,6 +158,11 @@ def _describe(value: Any, key_of: Any) -> Any:
     if isinstance(value, constraints.Constraint):
         fields = {name: _describe(field, key_of) for name, field in vars(value).items()}
         return {"constraint": _class_name(type(value)), "fields": fields}
+    if isinstance(value, Transform):  # within a constraint
+        state = {**vars(value), "_cached_x_y": (None, None)}
+        if not isinstance(value, _InverseTransform):
+            state["_inv"] = None  # only a cache
+        return {"transform": _class_name(type(value)), "fields": _describe(state, key_of)}
     if isinstance(value, Tensor):
         return {"tensor": key_of(value)}
     if isinstance(value, np.ndarray):
@@ -190,7 +196,14 @@ def rebuild(description: Any, tensors: dict[str, Tensor]) -> Any:
     for container in (dict, tuple):
         if container.__name__ in description:
             return container(rebuild(description[container.__name__], tensors))
-    # Only constraint classes that are already defined can be named: nothing is imported or run.
+    # Only classes that are already defined can be named: nothing is imported or run.
+    if "transform" in description:
+        known = {_class_name(kind): kind for kind in _subclasses(Transform)}
+        if description["transform"] not in known:
+            raise ValueError(f"Import the transform {description['transform']} before loading.")
+        transform: Any = object.__new__(known[description["transform"]])
+        vars(transform).update(rebuild(description["fields"], tensors))
+        return transform
     kinds = {_class_name(kind): kind for kind in _subclasses(constraints.Constraint)}
     if (kind := kinds.get(description["constraint"])) is None:
         raise ValueError(f"Import the constraint {description['constraint']} before loading.")

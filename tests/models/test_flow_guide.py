@@ -146,14 +146,16 @@ def test_a_scale_in_the_model_does_not_weigh_the_guides_jacobian():
     assert density(poutine.scale(nested, 3.0)) == pytest.approx(density(nested))
 
 
-def test_a_support_that_torch_overstates_is_refused():
+def test_a_support_that_torch_overstates_is_narrowed():
     def model(*steps):
         pyro.sample("b", dist.TransformedDistribution(dist.Exponential(1.0), list(steps)))
 
     shift, log = dist.transforms.AffineTransform(1.0, 1.0), dist.transforms.ExpTransform().inv
-    for steps in ([shift], [shift, log.inv], [log, log.inv, shift]):
-        with pytest.raises(inference.ModelError, match="Site 'b' transforms a bounded"):
-            FlowGuide(model)(*steps)
+    for steps, low in (([shift], 1), ([shift, log.inv], np.e), ([log, log.inv, shift], 1)):
+        guide = FlowGuide(model)
+        guide(*steps)
+        guide.loc.data.fill_(-10.0)
+        assert guide(*steps)["b"].item() == pytest.approx(low, abs=1e-3)
     assert FlowGuide(model)(log, shift)["b"].isfinite()
 
 

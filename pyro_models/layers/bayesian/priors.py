@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Normal, Transform, biject_to, constraints
 
-from inference.variational.guides import support_of
+from inference.variational.supports import support_of
 from pyro_models.layers.bayesian.normal import ScaleMixture, TensorNormal
 
 
