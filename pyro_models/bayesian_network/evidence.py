@@ -81,7 +81,7 @@ def _table_codes(layout: Layout, table: Any) -> dict[int, Any]:
         number = _number(layout, name)
         positions, values = pd.factorize(cells.array)
         codes = np.full(len(values) + 1, MISSING)
-        for position, value in enumerate(values.tolist()):
+        for position, value in enumerate(np.asarray(values).tolist()):
             try:
                 if not _is_missing(layout, number, value):
                     codes[position] = _code(layout, number, value)

@@ -22,13 +22,13 @@ def random_network(rng, count, spread):
     variables = BayesianNetwork()
     for v in range(count):
         parents = [f"v{p}" for p in rng.permutation(v)[: rng.integers(4)]]
-        size = rng.integers(1, 5)
+        size = rng.choice([1, 2, 2, 3, 3, 6])
         shape = [*(len(variables[parent].states) for parent in parents), size]
         logs = -spread * rng.random(shape)
         table = np.exp(logs - logs.max(-1, keepdims=True))
         if rng.random() < 0.4:
             table[(table < 1) & (rng.random(shape) < 0.4)] = 0
-        variables.add(f"v{v}", list("abcd"[:size]), table / table.sum(-1, keepdims=True), parents)
+        variables.add(f"v{v}", list("abcdef"[:size]), table / table.sum(-1, keepdims=True), parents)
     return BayesianNetwork(variables[name] for name in rng.permutation(variables.variables))
 
 
@@ -62,12 +62,13 @@ def any_route(request, monkeypatch):
         return
     run = engine._run
 
-    def deferring(job, order, width, rng, work_limit, rows_per_call):
-        answers, logs = run(job, order, width, rng, work_limit, rows_per_call)
+    def deferring(job, order, width, work_limit, rows_per_call):
+        answers, logs = run(job, order, width, work_limit, rows_per_call)
         return (answers, logs) if work_limit == math.inf else (answers + 7, logs + np.nan)
 
     monkeypatch.setattr(engine, "_run", deferring)
     monkeypatch.setattr(engine, "_WORK_PER_TRY", 30)
+    monkeypatch.setattr(engine, "_could_gain", lambda plan: True)
     monkeypatch.setattr(engine, "_PLANNING_COST", -1)
 
 

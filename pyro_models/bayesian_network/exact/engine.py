@@ -15,8 +15,8 @@ from pyro_models.bayesian_network.exact.planning import TOO_LARGE, Plan
 from pyro_models.bayesian_network.layout import Arrays, Layout
 from pyro_models.bayesian_network.variables import NetworkError
 
-# Each try at a better order takes about as long as a third of this many products.
-_WORK_PER_TRY = 3e6
+# A try at a better order for a hundred tables takes about as long as this many products.
+_WORK_PER_TRY = 2e5
 _MOST_TRIES = 8
 _PLANNING_COST = 200  # in products, for each table of a part and for the part itself
 # Native calls are kept short, so that Ctrl-C is heard.
@@ -53,8 +53,12 @@ class Exact:
         everything = np.arange(len(layout.names))
         nothing, uncut = everything[:0], np.zeros(len(everything), bool)
         job = _Job(layout.arrays, rows.MOST_PROBABLE, everything, nothing, nothing[None], uncut)
-        first = job.plan(next(candidate_orders(job.plan(everything), 0)))
-        self.order = _improved(job, first).order
+        plan = job.plan(everything[::-1].copy())
+        orders = candidate_orders(plan, 0)
+        for enough in (rows.TOO_SMALL_TO_REORDER, 10 * _WORK_PER_TRY):
+            if plan.work > enough and _could_gain(plan):
+                plan = min(plan, job.plan(next(orders)), key=_work)
+        self.order = plan.order
 
     def marginals(self, evidence: Evidence, targets: Sequence[int]) -> np.ndarray:
         """The targets' marginals side by side."""
@@ -72,16 +76,9 @@ class Exact:
         count = len(self.order)
         return self._possible(rows.MOST_PROBABLE, evidence, range(count), count).astype(np.int64)
 
-    def log_probability(self, evidence: Evidence, tables: np.ndarray | None = None) -> np.ndarray:
-        """``log P(evidence)``, under other flat ``tables`` if they are given."""
-        return self._answer(rows.PROBABILITY, evidence, (), 0, tables)[1]
-
-    def complete(
-        self, evidence: Evidence, rng: np.random.Generator, tables: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """A posterior draw of the missing ancestors of seen variables, and ``log P(evidence)``."""
-        states, logs = self._answer(rows.DRAW, evidence, (), len(self.order), tables, rng)
-        return states.astype(np.int64), logs
+    def log_probability(self, evidence: Evidence) -> np.ndarray:
+        """``log P(evidence)``."""
+        return self._answer(rows.PROBABILITY, evidence, (), 0)[1]
 
     def _possible(
         self, question: int, evidence: Evidence, targets: Sequence[int], width: int
@@ -97,31 +94,24 @@ class Exact:
         evidence: Evidence,
         targets: Sequence[int],
         width: int,
-        tables: np.ndarray | None = None,
-        rng: np.random.Generator | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         net, codes, order = self.layout.arrays, evidence.codes, self.order
         _check_memory(16 * width * len(codes), width * len(codes), "The answer has")
-        if tables is not None:
-            net = net._replace(tables=tables)
         chosen = np.array(targets, np.int64)
         if question == rows.JOINT:
             others = np.ones(len(order), bool)
             others[chosen] = False
             order = np.concatenate([order[others[order]], chosen[::-1]])
-        sorting = _alike_together(codes) if len(codes) > 1 else slice(None)
-        job = _Job(net, question, chosen, evidence.columns, codes[sorting], evidence.cut)
-        answers, logs = _run(job, order, width, rng, _WORK_PER_TRY, _ROWS_PER_CALL)
+        distinct, back = _distinct_rows(codes) if len(codes) > 1 else (codes, None)
+        job = _Job(net, question, chosen, evidence.columns, distinct, evidence.cut)
+        answers, logs = _run(job, order, width, _WORK_PER_TRY, _ROWS_PER_CALL)
         if math.isnan(logs.sum()):
             left = np.flatnonzero(np.isnan(logs))
             missing = job.codes[left] == MISSING
             for group in np.split(left, np.flatnonzero(np.diff(missing, axis=0).any(1)) + 1):
                 part = job._replace(codes=job.codes[group])
-                answers[group], logs[group] = _run_large(part, order, width, rng)
-        if isinstance(sorting, slice):
-            return answers, logs
-        back = sorting.argsort()
-        return answers[back], logs[back]
+                answers[group], logs[group] = _run_large(part, order, width)
+        return (answers, logs) if back is None else (answers[back], logs[back])
 
     def _impossible(self, evidence: Evidence, row: int) -> NetworkError:
         """The error for a row of probability zero, naming no more cells than it takes."""
@@ -147,54 +137,67 @@ class Exact:
         )
 
 
-def _alike_together(codes: np.ndarray) -> np.ndarray:
-    """An order of the rows, by which cells are missing and then by their states."""
+def _distinct_rows(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows, sorted by their missing cells and then their states, and the way back."""
     keys = np.hstack([codes == MISSING, codes, np.zeros((len(codes), 1), bool)], dtype=np.int32)
-    return np.ascontiguousarray(keys).view(f"V{4 * keys.shape[1]}").ravel().argsort()
+    as_bytes = np.ascontiguousarray(keys).view(f"V{4 * keys.shape[1]}").ravel()
+    _, first, back = np.unique(as_bytes, return_index=True, return_inverse=True)
+    return codes[first], back
 
 
 def _run(
     job: _Job,
     order: np.ndarray,
     width: int,
-    rng: np.random.Generator | None,
     work_limit: float,
     rows_per_call: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     answers, logs = np.zeros((len(job.codes), width)), np.empty(len(job.codes))
     for start in range(0, len(logs), rows_per_call):
         part = slice(start, start + rows_per_call)
-        codes, written = job.codes[part], answers[part]
-        uniforms = written if rng is None else rng.random(written.shape)
-        rows.answer_rows(*job[:4], codes, job.cut, order, work_limit, uniforms, written, logs[part])
+        codes = job.codes[part]
+        rows.answer_rows(*job[:4], codes, job.cut, order, work_limit, answers[part], logs[part])
     return answers, logs
 
 
-def _run_large(
-    job: _Job, order: np.ndarray, width: int, rng: np.random.Generator | None
-) -> tuple[np.ndarray, np.ndarray]:
+def _run_large(job: _Job, order: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
     """Rows with the same cells missing, whose work repays a search for a better plan."""
     plan = _improved(job, job.plan(order))
     if job.question == rows.MARGINALS and (parts := _cheaper_parts(job, plan)):
-        return _marginals_in_parts(job, plan.order, width, parts)
+        return _marginals_in_parts(job, width, parts)
+    return _run_checked(job, plan, width)
+
+
+def _run_checked(job: _Job, plan: Plan, width: int) -> tuple[np.ndarray, np.ndarray]:
     entries = max(plan.starts[-1], plan.work if plan.work >= TOO_LARGE else 0)
     copies = 2 if job.question == rows.MARGINALS else 1
     bound = "at least " * (plan.work >= TOO_LARGE)
     _check_memory(8.0 * copies * entries, entries, f"The exact answer needs tables of {bound}")
-    return _run(job, plan.order, width, rng, math.inf, math.ceil(_WORK_PER_CALL / (plan.work + 1)))
+    return _run(job, plan.order, width, math.inf, math.ceil(_WORK_PER_CALL / (plan.work + 1)))
 
 
 def _improved(job: _Job, plan: Plan) -> Plan:
     orders = candidate_orders(plan, len(job.targets) if job.question == rows.JOINT else 0)
-    for tries in range(1, _MOST_TRIES + 1):
-        if plan.work * len(job.codes) < tries * _WORK_PER_TRY:
+    for tries in range(_MOST_TRIES):
+        # Each further try gains less.
+        price = 3**tries * _WORK_PER_TRY * max(len(plan.tables) / 100, 1)
+        if plan.work * len(job.codes) < price or not _could_gain(plan):
             break
-        plan = min(plan, job.plan(next(orders)), key=lambda candidate: candidate.work)
+        plan = min(plan, job.plan(next(orders)), key=_work)
     return plan
 
 
-def _cheaper_parts(job: _Job, whole: Plan) -> list[np.ndarray]:
-    """Groups of targets that are cheaper to answer apart; none if there is no such split.
+def _could_gain(plan: Plan) -> bool:
+    """No order does without copying and multiplying each table."""
+    return plan.work > 3 * plan.starts[len(plan.tables) + 1]
+
+
+def _work(plan: Plan) -> float:
+    return plan.work
+
+
+def _cheaper_parts(job: _Job, whole: Plan) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Groups of targets, with their orders, that are cheaper to answer apart; maybe none.
 
     Two children of the same parents join those parents only in a question about both.
     """
@@ -203,10 +206,11 @@ def _cheaper_parts(job: _Job, whole: Plan) -> list[np.ndarray]:
     for target in np.sort(job.targets)[::-1]:
         if not waiting[target]:
             continue
-        plan = job._replace(targets=np.array([target])).plan(whole.order)
+        part = job._replace(targets=np.array([target]))
+        plan = _improved(part, part.plan(whole.order))
         covered = np.union1d(plan.tables[waiting[plan.tables]], [target])
         waiting[covered] = False
-        parts.append(covered)
+        parts.append((covered, plan.order))
         work += plan.work + _PLANNING_COST * (len(plan.tables) + 200) / len(job.codes)
         if work >= whole.work and whole.work < TOO_LARGE:
             return []
@@ -214,16 +218,16 @@ def _cheaper_parts(job: _Job, whole: Plan) -> list[np.ndarray]:
 
 
 def _marginals_in_parts(
-    job: _Job, order: np.ndarray, width: int, parts: list[np.ndarray]
+    job: _Job, width: int, parts: list[tuple[np.ndarray, np.ndarray]]
 ) -> tuple[np.ndarray, np.ndarray]:
     sizes = job.net.sizes
     bounds = itertools.pairwise([0, *sizes[job.targets].cumsum()])
     places = dict(zip(job.targets, itertools.starmap(np.arange, bounds), strict=True))
     answers = np.empty((len(job.codes), width))
-    for targets in parts:
+    for targets, order in parts:
         columns = np.concatenate([places[target] for target in targets])
         part = job._replace(targets=targets)
-        answers[:, columns], logs = _run_large(part, order, len(columns), None)
+        answers[:, columns], logs = _run_checked(part, part.plan(order), len(columns))
     return answers, logs
 
 

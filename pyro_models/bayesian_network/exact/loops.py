@@ -2,16 +2,17 @@
 
 import math
 
+import numba
 import numpy as np
 
 from pyro_models.bayesian_network.exact.planning import MAX_AXES, Plan
 from pyro_models.bayesian_network.exact.pruning import native
 
-# The first three make a factor from two. The others share its belief out to those two.
-SUM, LOG_SUM, LOG_MAX, SHARE, LOG_SHARE = range(5)
+# The first three make a factor from two. The next two share its belief out to those two.
+SUM, LOG_SUM, LOG_MAX, SHARE, LOG_SHARE, COPY = range(6)
 # An axis is a row of: its size, its strides in the two operands and the result, and a counter.
 SIZE, LEFT, RIGHT, RESULT, COUNTER = range(5)
-_SHORT, _LONG = 16, 1024
+_VECTOR, _SHORT, _LONG = 5, 16, 1024
 
 
 @native
@@ -51,7 +52,7 @@ def step_axes(plan: Plan, result: int, axes: np.ndarray, positions: np.ndarray) 
     return count
 
 
-@native
+@numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})
 def sweep(
     operation: int,
     axes: np.ndarray,
@@ -66,15 +67,20 @@ def sweep(
 ) -> None:
     """Visit every joint state. The operands start at ``source[left]`` and ``values[right]``.
 
-    Axes have only a few states, too few for a loop of their own, so the offsets of the first
-    several are tabulated and run as one block. Unsigned indices skip Numba's test for negatives.
+    Most axes have too few states for a loop of their own, so the offsets of several are tabulated
+    and run as one block. A long first axis, along which both operands are contiguous, becomes a
+    vector ``run`` within the block. Unsigned indices skip Numba's test for negative ones.
     """
     total = 1
     for axis in range(count):
         total *= axes[axis, SIZE]
         axes[axis, COUNTER] = 0
+    run, inner, block = np.uint64(1), 0, 1
+    is_linear = operation in (SUM, SHARE)
+    if is_linear and count and axes[0, SIZE] >= _VECTOR and axes[0, LEFT] == axes[0, RIGHT] == 1:
+        run, inner, total = np.uint64(axes[0, SIZE]), 1, total // axes[0, SIZE]
+    is_summed = axes[0, RESULT] == 0
     offsets[LEFT, 0] = offsets[RIGHT, 0] = offsets[RESULT, 0] = 0
-    block, inner = 1, 0
     while inner < count and (
         block < _SHORT or (block * block < total and block * axes[inner, SIZE] <= _LONG)
     ):
@@ -86,28 +92,42 @@ def sweep(
 
     for _ in range(total // block):
         a, b, c = np.uint64(left), np.uint64(right), np.uint64(result)
-        if operation == SUM:
+        if operation == COPY:
+            for i in range(block):
+                values[c + offsets[RESULT, i]] = source[a + offsets[LEFT, i]]
+        elif operation == SUM and run == 1:
             for i in range(block):
                 product = source[a + offsets[LEFT, i]] * values[b + offsets[RIGHT, i]]
                 values[c + offsets[RESULT, i]] += product
-        elif operation == SHARE:
-            for i in range(block):
-                x, y = a + offsets[LEFT, i], b + offsets[RIGHT, i]
-                share = source[x] * values[y] * beliefs[c + offsets[RESULT, i]]
-                beliefs[x] += share
-                beliefs[y] += share
         else:
             for i in range(block):
                 x, y, z = a + offsets[LEFT, i], b + offsets[RIGHT, i], c + offsets[RESULT, i]
-                term = source[x] + values[y]
-                if operation == LOG_MAX:
-                    values[z] = max(values[z], term)
-                elif term == -np.inf:
+                if operation == SUM and is_summed:
+                    dot = 0.0
+                    for j in range(run):
+                        dot += source[x + j] * values[y + j]
+                    values[z] += dot
+                elif operation == SUM:
+                    for j in range(run):
+                        values[z + j] += source[x + j] * values[y + j]
+                elif operation == SHARE and run == 1:
+                    share = source[x] * values[y] * beliefs[z]
+                    beliefs[x] += share
+                    beliefs[y] += share
+                elif operation == SHARE:
+                    for j in range(run):
+                        share = source[x + j] * values[y + j] * beliefs[z if is_summed else z + j]
+                        beliefs[x + j] += share
+                        beliefs[y + j] += share
+                elif operation == LOG_MAX:
+                    values[z] = max(values[z], source[x] + values[y])
+                elif source[x] + values[y] == -np.inf:
                     continue
                 elif operation == LOG_SUM:
+                    term = source[x] + values[y]
                     values[z] = max(values[z], term) + math.log1p(math.exp(-abs(values[z] - term)))
                 else:
-                    share = beliefs[z] * math.exp(term - values[z])
+                    share = beliefs[z] * math.exp(source[x] + values[y] - values[z])
                     beliefs[x] += share
                     beliefs[y] += share
         for axis in range(inner, count):

@@ -1,13 +1,12 @@
 """Running a plan: up the tree for the evidence, and back down for marginals or states."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from pyro_models.bayesian_network.exact.loops import (
+    COPY,
     LEFT,
-    LOG_MAX,
     LOG_SHARE,
     RESULT,
     RIGHT,
@@ -68,15 +67,13 @@ def make_workspace(plan: Plan, with_beliefs: bool) -> Workspace:
 def upward(net: Arrays, plan: Plan, space: Workspace, states: np.ndarray, operation: int) -> bool:
     """Compute the factors that the seen ``states`` change. False if ``SUM`` could underflow."""
     values, starts, axes, changed = space.values, plan.starts, space.axes, space.changed
-    values[0] = 1.0
     for factor in range(1, len(plan.tables) + 1):
         start = _slice_axes(net, plan, factor, states, axes)
         changed[factor], space.slices[factor] = start != space.slices[factor], start
         if not changed[factor]:
             continue
         first, last, count = starts[factor], starts[factor + 1], plan.widths[factor]
-        _fill(values, first, last, 0.0)
-        sweep(SUM, axes, count, space.offsets, net.tables, values, values, start, 0, first)
+        sweep(COPY, axes, count, space.offsets, net.tables, values, values, start, 0, first)
         if operation == SUM:
             space.least[factor], space.scales[factor] = _rescale(values, first, last)
         else:
@@ -123,7 +120,7 @@ def downward(plan: Plan, space: Workspace, wanted: np.ndarray, operation: int) -
             beliefs[entry] *= scale / values[entry] if values[entry] > 0 else 0.0
         sweep(SHARE, space.axes, count, space.offsets, values, values, beliefs, a, b, first)
         for entry in range(np.uint64(first), np.uint64(last)):
-            beliefs[entry] *= values[entry] / scale
+            beliefs[entry] *= values[entry] * (1 / scale)
 
 
 @native
@@ -146,43 +143,29 @@ def read_marginal(plan: Plan, space: Workspace, position: int, marginal: np.ndar
 
 
 @native
-def choose_states(
-    plan: Plan, space: Workspace, states: np.ndarray, operation: int, uniforms: np.ndarray
-) -> None:
-    """Fill in the summed variables: the best under ``LOG_MAX``, and otherwise a random draw."""
+def best_states(plan: Plan, space: Workspace, states: np.ndarray) -> None:
+    """After ``LOG_MAX``, fill in the states of the summed variables that reach the maximum."""
     values, axes, starts = space.values, space.axes, plan.starts
     for factor in range(len(plan.widths) - 1, len(plan.tables), -1):
         left, right = starts[plan.operands[factor, 0]], starts[plan.operands[factor, 1]]
-        result, free, choices = starts[factor], 0, 1
+        free, choices = 0, 1
         for axis in range(step_axes(plan, factor, axes, space.positions)):
             variable = plan.order[space.positions[axis]]
             if axes[axis, RESULT]:
                 left += states[variable] * axes[axis, LEFT]
                 right += states[variable] * axes[axis, RIGHT]
-                result += states[variable] * axes[axis, RESULT]
                 continue
             for column in (SIZE, LEFT, RIGHT):
                 axes[free, column] = axes[axis, column]
             space.positions[free], free, choices = variable, free + 1, choices * axes[axis, SIZE]
-        if not free:
-            continue
         chosen, best = 0, -np.inf
-        remaining = 0.0 if operation == LOG_MAX else uniforms[space.positions[0]]
         for choice in range(choices):
             a, b, rest = left, right, choice
             for axis in range(free):
                 rest, state = divmod(rest, axes[axis, SIZE])
                 a, b = a + state * axes[axis, LEFT], b + state * axes[axis, RIGHT]
-            if operation == LOG_MAX:
-                if values[a] + values[b] > best:
-                    chosen, best = choice, values[a] + values[b]
-                continue
-            if operation == SUM:
-                share = values[a] * values[b] * space.scales[factor] / values[result]
-            else:
-                share = math.exp(values[a] + values[b] - values[result])
-            if share > 0 and remaining >= 0:
-                chosen, remaining = choice, remaining - share
+            if values[a] + values[b] > best:
+                chosen, best = choice, values[a] + values[b]
         for axis in range(free):
             chosen, states[space.positions[axis]] = divmod(chosen, axes[axis, SIZE])
 

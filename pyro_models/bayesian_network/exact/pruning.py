@@ -20,11 +20,11 @@ def needed_tables(
     needed = seen.copy()
     for target in targets:
         needed[target] = True
-    for variable in range(len(needed) - 1, -1, -1):
-        if cut[variable]:
-            needed[variable] = False
-        elif needed[variable]:
-            for entry in range(net.family_starts[variable], net.family_starts[variable + 1]):
+    for child in range(len(needed) - 1, -1, -1):
+        if cut[child]:
+            needed[child] = False
+        elif needed[child]:
+            for entry in range(net.family_starts[child], net.family_starts[child + 1]):
                 needed[net.families[entry]] = True
     tables = np.flatnonzero(needed)
     if not conditional:

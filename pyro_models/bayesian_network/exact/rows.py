@@ -9,8 +9,8 @@ from pyro_models.bayesian_network.exact.planning import Plan, make_plan
 from pyro_models.bayesian_network.exact.pruning import native, needed_tables
 from pyro_models.bayesian_network.layout import Arrays
 
-MARGINALS, JOINT, PROBABILITY, MOST_PROBABLE, DRAW = range(5)
-_TOO_SMALL_TO_REORDER = 2e4
+MARGINALS, JOINT, PROBABILITY, MOST_PROBABLE = range(4)
+TOO_SMALL_TO_REORDER = 5e3
 
 
 @native
@@ -41,7 +41,6 @@ def answer_rows(
     cut: np.ndarray,
     order: np.ndarray,
     work_limit: float,
-    uniforms: np.ndarray,
     answers: np.ndarray,
     logs: np.ndarray,
 ) -> None:
@@ -54,7 +53,7 @@ def answer_rows(
     while end < len(codes):
         start, end = end, _end_of_pattern(codes, end)
         plan = plan_row(net, question, targets, columns, codes[start], cut, order)
-        if plan.work > _TOO_SMALL_TO_REORDER and plan.work * (end - start) > work_limit:
+        if plan.work > TOO_SMALL_TO_REORDER and plan.work * (end - start) > work_limit:
             logs[start:end] = np.nan
             continue
         space = passes.make_workspace(plan, question == MARGINALS)
@@ -75,9 +74,9 @@ def answer_rows(
             elif question == JOINT:
                 _write_joint(net, plan, space, states, targets, operation, logs[row], answers[row])
             else:
-                passes.choose_states(plan, space, states, operation, uniforms[row])
+                passes.best_states(plan, space, states)
                 for variable in range(len(states)):
-                    answers[row, variable] = 0 if net.sizes[variable] == 1 else states[variable]
+                    answers[row, variable] = max(states[variable], 0)
 
 
 @native
