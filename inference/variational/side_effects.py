@@ -31,7 +31,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-# Their objects keep caches and scratch values, but nothing that steers a later call.
+# Their objects keep caches and scratch values, but nothing that steers a later call.from inference import collector
+
 _LIBRARIES = {"torch", "pyro", "inference", "gpytorch", "linear_operator", "pandas", "scipy"}
 _COMPILERS = {"numba", "llvmlite"}
 _CLOCKS = {"time", "monotonic", "perf_counter", "process_time", "now"}
@@ -61,7 +62,8 @@ def reaches_outside(run: Callable[[], object]) -> bool:
     try:
         if not is_profiled:  # a profiler cannot be put back once it is replaced
             sys.setprofile(notice)
-        run()
+        with collector.paused():  # other libraries' collection callbacks read clocks
+            run()
     finally:
         if not is_profiled:
             sys.setprofile(None)
