@@ -31,8 +31,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-# Their objects keep caches and scratch values, but nothing that steers a later call.from inference import collector
+from inference import collector
 
+# Their objects keep caches and scratch values, but nothing that steers a later call.
 _LIBRARIES = {"torch", "pyro", "inference", "gpytorch", "linear_operator", "pandas", "scipy"}
 _COMPILERS = {"numba", "llvmlite"}
 _CLOCKS = {"time", "monotonic", "perf_counter", "process_time", "now"}
