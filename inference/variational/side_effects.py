@@ -60,14 +60,14 @@ def reaches_outside(run: Callable[[], object]) -> bool:
         return pickle.dumps((np.random.get_state(), random.getstate()))
 
     before, is_profiled = streams(), sys.getprofile() is not None
-    try:
-        if not is_profiled:  # a profiler cannot be put back once it is replaced
-            sys.setprofile(notice)
-        with collector.paused():  # other libraries' collection callbacks read clocks
+    with collector.paused():  # other libraries' collection callbacks read clocks
+        try:
+            if not is_profiled:  # a profiler cannot be put back once it is replaced
+                sys.setprofile(notice)
             run()
-    finally:
-        if not is_profiled:
-            sys.setprofile(None)
+        finally:
+            if not is_profiled:
+                sys.setprofile(None)
     return bool(found) or streams() != before
 
 
