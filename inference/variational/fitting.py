@@ -34,7 +34,6 @@ from inference.variational.pair import Pair
 from inference.variational.row_binding import RowBinding, is_row_bound, row_tables
 from inference.variational.rows import Batch
 from inference.variational.schedule import MAX_STEPS
-from inference.variational.sites import is_point_mass, latents
 from inference.variational.training import Training
 
 
@@ -222,8 +221,7 @@ def _make_adam(pair: Pair, data: Data, lr: float | None, row_bound: bool) -> Ada
     batched = row_bound and not isinstance(data, Whole)
     tables = set(row_tables(pair, pair.plate_size() or 0)) if batched else set()
     adam = Adam(lr, pair.parameters.layer_weights(), tables, data.steps_per_epoch)
-    if not all(is_point_mass(site["fn"]) for site in latents(pair.first_run[1].sites).values()):
-        adam.unit_free.update(pair.parameters.logarithms(pair.guide_parameters))
+    adam.unit_free.update(pair.log_parameters)
     for guide in pair.autoguides:
         adam.unit_free.update(unit_free_parameters(guide))
         if isinstance(guide, JointNormal):

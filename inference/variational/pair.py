@@ -6,7 +6,6 @@ from typing import Any
 
 import pyro
 import torch
-from pyro import poutine
 from pyro.infer.autoguide import AutoDiscreteParallel, AutoGuide, AutoGuideList
 
 from inference.program import Inspection, Repairs, evaluation_mode, inspect_model, prepare_arguments
@@ -21,6 +20,7 @@ from inference.variational.guides import (
     plan_automatic_guide,
 )
 from inference.variational.joint_normal import MovingJointNormal
+from inference.variational.logarithms import log_parameters
 from inference.variational.parameters import Parameters
 from inference.variational.rows import Batch, Rows, declared_plates, resized_plates, with_rows
 from inference.variational.sites import (
@@ -175,9 +175,9 @@ class Pair:
             self._chosen_by_model &= self._plates_drawn_by_guide(batch)
             with torch.no_grad():
                 self._hold_model_to_guide()
-                with self.on(batch), poutine.trace(param_only=True) as read:
+                with self.on(batch), torch.enable_grad():
                     guide_run = record(self.guide, *batch[:2])
-                self.guide_parameters = set(read.trace.nodes)
+                self.log_parameters = log_parameters(guide_run.sites)
                 guide_checks.check_sites(self, prior.sites, guide_run)
                 self.first_run = self.run(batch)
             guide_checks.check_plates(*self.first_run)

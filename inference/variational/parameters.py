@@ -1,6 +1,6 @@
 """The parameters of one model and guide, kept out of Pyro's global store."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -92,12 +92,6 @@ class Parameters(Messenger):
     def layer_weights(self) -> set[Tensor]:
         """The weights of ``torch.nn`` layers, which want smaller steps than other parameters."""
         return layer_weights(self.modules.values())
-
-    def logarithms(self, names: Collection[str]) -> list[Tensor]:
-        """Those of the named parameters that are positive, or otherwise held as logarithms."""
-        kinds = constraints.greater_than, constraints.greater_than_eq, constraints.less_than
-        held = self.unconstrained.items()
-        return [t for name, t in held if name in names and type(self.constraints[name]) in kinds]
 
     def module_state(self, lazy: bool = False) -> dict[str, Tensor]:
         """The live parameters and buffers of every module, by label and path."""
