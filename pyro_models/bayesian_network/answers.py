@@ -33,7 +33,8 @@ def joint(layout: Layout, evidence: Evidence, targets: list[int], values: np.nda
         return dict(zip(itertools.product(*states), values[0].tolist(), strict=True))
     import pandas as pd
 
-    columns = pd.MultiIndex.from_product(states, names=[layout.names[t] for t in targets])
+    names = [layout.names[target] for target in targets]
+    columns = pd.MultiIndex.from_product(states, names=names) if targets else [()]
     return pd.DataFrame(values, evidence.labels, columns, copy=False)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyro_models.bayesian_network.layout import Layout
+from pyro_models.bayesian_network.layout import Layout, as_number
 from pyro_models.bayesian_network.variables import NetworkError, distinct_names, suggestion
 
 MISSING = -1
@@ -81,7 +81,10 @@ def _table_codes(layout: Layout, table: Any) -> dict[int, Any]:
         number = _number(layout, name)
         positions, values = pd.factorize(cells.array)
         codes = np.full(len(values) + 1, MISSING)
-        for position, value in enumerate(np.asarray(values).tolist()):
+        distinct = np.asarray(values)
+        if distinct.dtype in (np.float16, np.float32):  # so that 0.1 stays 0.1
+            distinct = distinct.astype(str).astype(float)
+        for position, value in enumerate(distinct.tolist()):
             try:
                 if not _is_missing(layout, number, value):
                     codes[position] = _code(layout, number, value)
@@ -89,21 +92,22 @@ def _table_codes(layout: Layout, table: Any) -> dict[int, Any]:
                 row = table.index[np.argmax(positions == position)]
                 raise NetworkError(f"Row {row}: {error}") from None
         columns[number] = codes[positions]
-        if len(values) and not hasattr(cells.dtype, "categories") and positions.min() < 0:
-            _check_lost_state(layout, number, codes, len(cells))
+        if positions.min(initial=0) < 0:
+            # A column with nothing in it may well be a hidden variable.
+            is_sure = len(cells) >= _ROWS_TO_BE_SURE and len(values) > 0
+            kept = set(map(str, getattr(cells.dtype, "categories", distinct)))
+            _check_lost_state(layout, number, kept, is_sure)
     return columns
 
 
-def _check_lost_state(layout: Layout, number: int, seen: np.ndarray, rows: int) -> None:
-    for state in _READ_AS_MISSING.intersection(layout.states[number]):
-        if layout.codes[number][state] in seen:
-            continue
+def _check_lost_state(layout: Layout, number: int, kept: set[str], is_sure: bool) -> None:
+    for state in _READ_AS_MISSING.intersection(layout.states[number]) - kept:
         message = (
             f"Column {layout.names[number]!r} has missing cells and never the state {state!r}, "
             "which pandas reads from a file as missing. Read it with keep_default_na=False or, if "
             "the cells are truly missing, mark them with .fillna('')."
         )
-        if rows >= _ROWS_TO_BE_SURE:
+        if is_sure:
             raise NetworkError(message)
         warnings.warn(message, stacklevel=6)
 
@@ -124,10 +128,19 @@ def _is_missing(layout: Layout, number: int, value: Any) -> bool:
 def _code(layout: Layout, number: int, value: Any) -> int:
     """A state is matched by its text, or by the number or truth value that pandas made of it."""
     states = layout.states[number]
-    if (code := layout.codes[number].get(str(value))) is not None:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        # Its shortest text is what a float32 was made from.
+        matches = layout.codes_by_number(number).get(as_number(str(value)), [])
+    elif (code := layout.codes[number].get(str(value))) is not None:
         return code
-    matches = [code for code, state in enumerate(states) if _stands_for(value, state)]
-    if len(matches) != 1:
+    else:
+        matches = [code for code, state in enumerate(states) if _stands_for(value, state)]
+    if len(matches) > 1:
+        raise NetworkError(
+            f"{value!r} could be any of the states {[states[code] for code in matches]} of "
+            f"{layout.names[number]!r}. Give it as text; read a file with dtype=str."
+        )
+    if not matches:
         raise NetworkError(
             f"{layout.names[number]!r} has no state {value!r}.{suggestion(value, states)}"
         )
@@ -137,9 +150,4 @@ def _code(layout: Layout, number: int, value: Any) -> int:
 def _stands_for(value: Any, state: str) -> bool:
     if isinstance(value, str):
         return value.strip() == state
-    if isinstance(value, bool | np.bool_):
-        return str(value).lower() == state.lower()
-    try:
-        return isinstance(value, Real) and float(state) == value
-    except ValueError:
-        return False
+    return isinstance(value, bool | np.bool_) and str(value).lower() == state.lower()

@@ -1,6 +1,7 @@
 """A network as flat arrays, which native loops can read."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ class Layout:
         members = [variables[name] for name in self.names]
         self.states = [member.states for member in members]
         self.codes = [{state: code for code, state in enumerate(s)} for s in self.states]
+        self._codes_by_number: dict[int, dict[float | str, list[int]]] = {}
         sizes = np.array([len(states) for states in self.states], np.int64)
         table_starts = np.cumsum([0, *(member.table.size for member in members)])
         tables = np.concatenate([np.empty(0), *(member.table.ravel() for member in members)])
@@ -52,3 +54,21 @@ class Layout:
             tables,
             np.minimum.reduceat(tables, table_starts[:-1]) > 0,
         )
+
+    def codes_by_number(self, variable: int) -> dict[float | str, list[int]]:
+        """The states that read as each number. Both '1.1' and '1.10' read as 1.1."""
+        if variable not in self._codes_by_number:
+            found: dict[float | str, list[int]] = {}
+            for code, state in enumerate(self.states[variable]):
+                found.setdefault(as_number(state), []).append(code)
+            self._codes_by_number[variable] = found
+        return self._codes_by_number[variable]
+
+
+def as_number(text: str) -> float | str:
+    """The number that ``text`` spells, with long integers exact; or else the text itself."""
+    if "_" not in text:  # Python reads a range like 1_5 as 15.
+        for kind in (int, float):
+            with suppress(ValueError):
+                return kind(text)
+    return text

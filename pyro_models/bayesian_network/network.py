@@ -16,8 +16,9 @@ from pyro_models.bayesian_network.variables import (
     Variable,
     check_table,
     distinct_names,
+    ordered_names,
     suggestion,
-    table_from_rows,
+    table_from_labels,
     topological_order,
 )
 
@@ -95,17 +96,18 @@ class BayesianNetwork:
 
         Args:
             table: ``P(state | parents)``: an array of shape ``(*parent sizes, len(states))``, or a
-                dict from the parents' states to rows. By default uniform, as before :meth:`fit`.
+                dict from the parents' states to rows, or a pandas table of them. Labels are
+                matched by name. By default uniform, as before :meth:`fit`.
         """
         if str(name) in self._variables:
             raise NetworkError(f"There is already a variable {name!r}. Choose another name.")
-        states = distinct_names(states, f"states of {name!r}")
-        parents = distinct_names(parents, f"parents of {name!r}")
+        states = ordered_names(states, f"states of {name!r}")
+        parents = ordered_names(parents, f"parents of {name!r}")
         given = self._parents_of(name, parents)
         if table is None:
             table = np.ones([*(len(parent.states) for parent in given), len(states)]) / len(states)
-        elif isinstance(table, Mapping):
-            table = table_from_rows(name, table, given)
+        elif hasattr(table, "items"):
+            table = table_from_labels(name, states, table, given)
         variable = Variable(name, states, parents, table)
         check_table(variable, given)
         self._variables = {**self._variables, variable.name: variable}
@@ -138,6 +140,8 @@ class BayesianNetwork:
     def joint(self, variables: Names, evidence: Any = None, do: States = None) -> Any:
         """The exact joint distribution, ``{(state, ...): probability}``; a table for a table."""
         layout = self.layout
+        if isinstance(variables, set | frozenset):
+            variables = ordered_names(variables, "variables of a joint")
         targets, known = variable_numbers(layout, variables), encode(layout, evidence, do)
         return answers.joint(layout, known, targets, self._exact.joint(known, targets))
 

@@ -45,6 +45,11 @@ class Variable:
     properties: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        if hasattr(self.table, "items"):
+            raise NetworkError(
+                f"The table of {self.name!r} has labels, which Variable cannot place. Give it to "
+                "BayesianNetwork.add, or give an array."
+            )
         try:
             table = np.array(self.table, dtype=np.float64, order="C")
         except (TypeError, ValueError) as error:
@@ -54,8 +59,8 @@ class Variable:
         table.flags.writeable = False
         vars(self).update(
             name=str(self.name),
-            states=distinct_names(self.states, f"states of {self.name!r}"),
-            parents=distinct_names(self.parents, f"parents of {self.name!r}"),
+            states=ordered_names(self.states, f"states of {self.name!r}"),
+            parents=ordered_names(self.parents, f"parents of {self.name!r}"),
             table=table,
             properties=tuple(self.properties),
         )
@@ -74,8 +79,17 @@ class Variable:
         return Variable, tuple(vars(self).values())  # a copy's table is read-only too
 
 
+def ordered_names(names: Iterable[Any], what: str) -> tuple[str, ...]:
+    """Distinct names whose order gives a table or an answer its meaning."""
+    if isinstance(names, set | frozenset) and len(names) > 1:
+        raise TypeError(f"The order of the {what} matters, and a set has none. Give a list.")
+    return distinct_names(names, what)
+
+
 def distinct_names(names: Iterable[Any], what: str) -> tuple[str, ...]:
     """``names`` as text. One string is one name."""
+    if not isinstance(names, Iterable):
+        raise TypeError(f"Give the {what} as a list of names; got {names!r}.")
     texts = (names,) if isinstance(names, str) else tuple(map(str, names))
     if len(set(texts)) < len(texts):
         repeated = next(name for name in texts if texts.count(name) > 1)
@@ -118,15 +132,19 @@ def first_bad_row(rows: np.ndarray) -> tuple[int, str] | None:
     return row, f"sums to {rows[row].sum():.8g}, not 1. Correct its probabilities."
 
 
-def table_from_rows(
-    name: str, rows: Mapping[Any, Sequence[float]], parents: Sequence[Variable]
+def table_from_labels(
+    name: str, states: Sequence[str], rows: Any, parents: Sequence[Variable]
 ) -> Any:
-    """Rows labelled by the parents' states, in any order, as nested lists."""
+    """A dict or pandas object, with rows and entries in any order, as nested lists."""
+    names = tuple(parent.name for parent in parents)
+    if hasattr(rows, "columns"):
+        rows = _frame_rows(name, rows, names)
+    elif not parents and () not in rows.keys():  # noqa: SIM118
+        return _row_from_labels(name, states, rows)
     labelled = {
         tuple(map(str, key if isinstance(key, tuple) else [key])): row for key, row in rows.items()
     }
     labels = dict.fromkeys(itertools.product(*(parent.states for parent in parents)))
-    names = tuple(parent.name for parent in parents)
     for label in labelled:
         if label not in labels:
             raise NetworkError(f"The row {label} of {name!r} is not a state of each of {names}.")
@@ -135,11 +153,37 @@ def table_from_rows(
     for label in labels:
         if label not in labelled:
             raise NetworkError(f"The table of {name!r} has no row for {names} = {label}. Add it.")
-    nested: list = [labelled[label] for label in labels]
+    nested: list = [_row_from_labels(name, states, labelled[label]) for label in labels]
     for parent in reversed(parents):
         size = len(parent.states)
         nested = [nested[start : start + size] for start in range(0, len(nested), size)]
     return nested[0]
+
+
+def _frame_rows(name: str, frame: Any, parents: tuple[str, ...]) -> dict[Any, Any]:
+    """A pandas table's rows. Named levels of its index are put in the order of ``parents``."""
+    levels = [str(level) for level in frame.index.names if level is not None]
+    if not parents or (levels and sorted(levels) != sorted(parents)) or not frame.index.is_unique:
+        raise NetworkError(
+            f"The table of {name!r} needs its parents {parents} as its index, with each row once, "
+            "and its states as columns. Without parents, give a series."
+        )
+    if len(levels) > 1:
+        frame = frame.reorder_levels([levels.index(parent) for parent in parents])
+    return dict(frame.iterrows())
+
+
+def _row_from_labels(name: str, states: Sequence[str], row: Any) -> Any:
+    if not hasattr(row, "items"):
+        return row
+    labels = [str(label) for label, _ in row.items()]
+    if sorted(labels) != sorted(states):
+        raise NetworkError(
+            f"A row of {name!r} is labelled {labels!s:.200}, but its states are "
+            f"{list(states)!s:.200}. Label each state once, or give an array."
+        )
+    by_state = {str(label): value for label, value in row.items()}
+    return [by_state[state] for state in states]
 
 
 def topological_order(parents: Mapping[str, Sequence[str]]) -> list[str]:

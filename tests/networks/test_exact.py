@@ -223,3 +223,14 @@ def test_a_network_that_grows_or_is_copied_answers_afresh():
     with pytest.raises(ValueError, match="read-only"):
         twins[2]["cause"].table[0] = 1
     assert BayesianNetwork().query() == {} and BayesianNetwork().probability({}) == 1
+
+
+def test_a_dense_network_is_refused_without_planning_each_marginal(monkeypatch):
+    rng, network = np.random.default_rng(0), BayesianNetwork()
+    for v in range(300):
+        network.add(str(v), ["a", "b"], parents=rng.permutation(v)[:8])
+    plans, improved = [], engine._improved
+    monkeypatch.setattr(engine, "_improved", lambda *job: plans.append(job) or improved(*job))
+    with pytest.raises(NetworkError, match="GB"):
+        network.query()
+    assert len(plans) <= 2

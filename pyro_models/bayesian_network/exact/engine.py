@@ -169,11 +169,17 @@ def _run_large(job: _Job, order: np.ndarray, width: int) -> tuple[np.ndarray, np
 
 
 def _run_checked(job: _Job, plan: Plan, width: int) -> tuple[np.ndarray, np.ndarray]:
-    entries = max(plan.starts[-1], plan.work if plan.work >= TOO_LARGE else 0)
-    copies = 2 if job.question == rows.MARGINALS else 1
     bound = "at least " * (plan.work >= TOO_LARGE)
-    _check_memory(8.0 * copies * entries, entries, f"The exact answer needs tables of {bound}")
+    _check_memory(_bytes(job, plan), _entries(plan), f"The exact answer needs tables of {bound}")
     return _run(job, plan.order, width, math.inf, math.ceil(_WORK_PER_CALL / (plan.work + 1)))
+
+
+def _entries(plan: Plan) -> float:
+    return max(plan.starts[-1], plan.work if plan.work >= TOO_LARGE else 0)
+
+
+def _bytes(job: _Job, plan: Plan) -> float:
+    return (16.0 if job.question == rows.MARGINALS else 8.0) * _entries(plan)
 
 
 def _improved(job: _Job, plan: Plan) -> Plan:
@@ -208,6 +214,8 @@ def _cheaper_parts(job: _Job, whole: Plan) -> list[tuple[np.ndarray, np.ndarray]
             continue
         part = job._replace(targets=np.array([target]))
         plan = _improved(part, part.plan(whole.order))
+        if not _fits(_bytes(job, plan)):
+            return []
         covered = np.union1d(plan.tables[waiting[plan.tables]], [target])
         waiting[covered] = False
         parts.append((covered, plan.order))
@@ -231,9 +239,13 @@ def _marginals_in_parts(
     return answers, logs
 
 
+def _fits(needed: float) -> bool:
+    return needed <= _SURELY_FITS or needed <= available_memory()
+
+
 def _check_memory(needed: float, entries: float, subject: str) -> None:
-    if needed > _SURELY_FITS and needed > (available := available_memory()):
-        gigabytes = min(needed, 1e300) / 1e9
+    if not _fits(needed):
+        gigabytes, available = min(needed, 1e300) / 1e9, available_memory()
         raise NetworkError(
             f"{subject.strip()} {min(entries, 1e300):.3g} numbers, or {gigabytes:.3g} GB, but "
             f"{available / 1e9:.3g} GB of memory is free. Ask about fewer variables, or estimate "

@@ -74,6 +74,11 @@ def _flat_prior(network: "BayesianNetwork", prior: Any) -> np.ndarray:
     for v, value in zip(variable_numbers(layout, list(by_name)), by_name.values(), strict=True):
         name = layout.names[v]
         shape = network[name].table.shape
+        if hasattr(value, "items"):
+            raise NetworkError(
+                f"The prior of {name!r} has labels, but counts go by position. Give a list or an "
+                f"array, in the order of its states: {network[name].states!s:.200}."
+            )
         try:
             values = np.broadcast_to(np.asarray(value, float), shape)
         except (TypeError, ValueError):
