@@ -78,7 +78,11 @@ def _table_codes(layout: Layout, table: Any) -> dict[int, Any]:
     distinct_names(table.columns, "columns")
     columns = {}
     for name, cells in table.items():
-        number = _number(layout, name)
+        if (number := layout.index.get(str(name))) is None:
+            raise NetworkError(
+                f"There is no variable {name!r:.80}.{suggestion(name, layout.names)} Rename or "
+                "drop that column; if it came from a file, check sep= and index_col=."
+            )
         positions, values = pd.factorize(cells.array)
         codes = np.full(len(values) + 1, MISSING)
         distinct = np.asarray(values)

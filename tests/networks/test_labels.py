@@ -91,3 +91,10 @@ def test_a_state_that_pandas_read_as_missing_is_noticed():
 
 def test_the_joint_of_nothing_is_certain():
     assert single(YES_NO).joint([], csv("yes", "no")).to_numpy().tolist() == [[1], [1]]
+
+
+@pytest.mark.parametrize("options", [{"index": True}, {"sep": ";", "index": False}])
+def test_a_misread_file_gets_a_remedy(options):
+    network = single(YES_NO).add("b", YES_NO)
+    with pytest.raises(NetworkError, match="sep= and index_col="):
+        network.fit(pd.read_csv(io.StringIO(network.sample(3, seed=0).to_csv(**options))))

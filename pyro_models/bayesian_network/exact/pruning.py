@@ -50,7 +50,7 @@ def needed_tables(
 
 
 @native
-def _leader(part: np.ndarray, member: int) -> int:
+def _leader(part: np.ndarray, member: int | np.integer) -> int | np.integer:
     while part[member] != member:
         part[member] = part[part[member]]
         member = part[member]
