@@ -1,19 +1,18 @@
 """Sum discrete variables out of a product of factors, and draw them again.
 
 Tensor variable elimination (Obermeyer et al. 2019, arXiv 1902.03210): variables in the most
-plates go first, and among equals the one whose last use comes first, so a chain is
-eliminated in time order at a cost linear in its length.
+plates go first.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 
+from inference.program.elimination_order import Variable, elimination_order
 from inference.program.errors import ModelError
 
 _LARGEST_TABLE = 2**28
@@ -21,14 +20,6 @@ _LARGEST_TABLE = 2**28
 _LOG_ZERO = -1e5
 # logsumexp of nothing but minus infinities, as for an unreachable state, has a NaN gradient.
 _FLOOR = -1e100
-
-
-class Variable(NamedTuple):
-    """A discrete site: its number of states and its batch shape, padded to a common length."""
-
-    name: str
-    states: int
-    batch_shape: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +36,8 @@ class Elimination:
 
     def __init__(self, variables: Mapping[str, Variable], factors: Sequence[Factor]) -> None:
         self.variables = variables
-        last_use = {name: i for i, factor in enumerate(factors) for name in factor.variables}
-        self.order = sorted(
-            variables,
-            key=lambda name: (-sum(n > 1 for n in variables[name].batch_shape), last_use[name]),
-        )
+        scopes = tuple(factor.variables for factor in factors)
+        self.order = elimination_order(tuple(variables.values()), scopes)
         self.rank = {name: rank for rank, name in enumerate(self.order)}
         self.terms: list[Tensor] = []
         self.joints: dict[str, Factor] = {}

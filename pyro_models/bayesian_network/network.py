@@ -208,6 +208,28 @@ class BayesianNetwork:
 
         return fit(self, data, prior, max_sweeps, seed)
 
+    def model(
+        self, evidence: Any = None, *, prefix: str = "", tables: Mapping[str, Any] | None = None
+    ) -> Mapping[str, Any]:
+        """A Pyro program with a Categorical site for each variable; returns state numbers by name.
+
+        Args:
+            evidence: States by name, or a pandas table, whose rows form the plate ``rows``.
+            prefix: Put before the name of each site and of the plate.
+            tables: Probabilities ``(..., *parent sizes, states)`` that replace these tables.
+        """
+        from pyro_models.bayesian_network import program
+
+        return program.run(self, evidence, prefix, tables or {})
+
+    def draw(
+        self, path: Any = None, evidence: States = None, do: States = None, variables: Names = None
+    ) -> Any:
+        """A matplotlib figure of ``variables`` (at most 150) with their marginals."""
+        from pyro_models.bayesian_network import drawing
+
+        return drawing.draw(self, path, evidence, do, variables)
+
     @property
     def variables(self) -> tuple[str, ...]:
         """The names, in the order that they were declared."""
