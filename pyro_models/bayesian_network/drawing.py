@@ -48,10 +48,12 @@ def draw(network: "BayesianNetwork", path: Any, evidence: Any, do: Any, variable
     heights = {name: _LINE * (len(titles[name]) + len(bars[name]) + 0.4) for name in names}
     layers, corners, top = _layers(parents), {}, _GAP / 2
     width = max(map(len, layers)) * (_WIDTH + _GAP)
+    bands = []
     for layer in layers:
         for i, name in enumerate(layer):
             corners[name] = (i + 0.5) * width / len(layer) - _WIDTH / 2, top
         top += max(heights[name] for name in layer) + _GAP
+        bands.append((layer, corners[layer[0]][1], top - _GAP))
     figure = _Picture(figsize=(width, top - _GAP / 2))
     axis = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(top - _GAP / 2, 0))
     axis.set_axis_off()
@@ -62,10 +64,16 @@ def draw(network: "BayesianNetwork", path: Any, evidence: Any, do: Any, variable
         for parent in parents[name]:
             start = corners[parent][0] + _WIDTH / 2, corners[parent][1] + heights[parent]
             end = x + _WIDTH / 2 + 0.6 * np.tanh((corners[parent][0] - x) / 4), y
-            # An arc that skips a layer bends, so as not to seem to come from a box on its way.
-            bend = f"arc3,rad={0.3 if y - start[1] > 2 * _GAP + 3 * _LINE else 0}"
+            points = [start]
+            for layer, low, high in bands:
+                if start[1] < low < y:  # pass between the boxes of each layer on the way
+                    aim = np.interp(low, [start[1], y], [start[0], end[0]])
+                    sides = np.add.outer([corners[n][0] for n in layer], [-0.15, _WIDTH + 0.15])
+                    lane = sides.flat[np.abs(sides - aim).argmin()]
+                    points += [(lane, low - 0.05), (lane, high + 0.05)]
             style: dict[str, Any] = {"arrowstyle": "-|>", "mutation_scale": 12, "color": "0.4"}
-            axis.add_patch(FancyArrowPatch(start, end, connectionstyle=bend, **style))
+            axis.plot(*zip(*points, strict=True), color="0.4", linewidth=1, zorder=1)
+            axis.add_patch(FancyArrowPatch(points[-1], end, shrinkA=0, **style))
         for line in titles[name]:
             y += _LINE
             axis.text(x + _WIDTH / 2, y - 0.06, line, ha="center", weight="bold", **plain)
