@@ -35,7 +35,7 @@ class Axes:
             for name in family:
                 self.partners[name] += family
 
-    def infer(self, name: str) -> dict[str, Any]:
+    def infer(self, name: str) -> Any:
         """The ``infer`` settings for the next site of the variable ``name``."""
         self._next_id = getattr(_ENUM_ALLOCATOR, "next_available_id", 0)
         if not self.shares:

@@ -50,6 +50,7 @@ def run(
         if known.labels is not None:
             plate = _row_plate(network, prefix, len(known.codes))
             stack.enter_context(plate)
+            assert plate.dim is not None
             shape = [-1, *[1] * (-1 - plate.dim)]
         for name in layout.names:
             variable = network[name]
@@ -119,7 +120,7 @@ def _sample(
     if any(isinstance(h, ConditionMessenger) and site in h.data for h in _PYRO_STACK):
         raise NetworkError(f"{site!r} is both conditioned and a column of evidence. Give it once.")
     # The sites of pyro.sample(obs_mask=), which would drop the settings in `infer`.
-    mask = torch.as_tensor(seen.reshape(shape), device=logits.device)
+    mask: Any = torch.as_tensor(seen.reshape(shape), device=logits.device)
     with poutine.mask(mask=mask):
         observed = sample(f"{site}_observed", data)
     with poutine.mask(mask=~mask):
