@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--engines", nargs="*", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--networks", nargs="+", help="by default all")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--cap", type=float, default=0.3, help="seconds before extrapolating")
+    parser.add_argument("--cap", type=float, default=0.2, help="seconds before extrapolating")
     options = parser.parse_args()
     FOLDER.mkdir(parents=True, exist_ok=True)
     sources = {path.name.split(".")[0]: path for path in (DIRECTORY / "bif").glob("*.bif.gz")}
