@@ -102,6 +102,15 @@ class Elimination:
         shape = [sizes.get(name, 1) for name in scope] + list(table.shape[count:])
         return table.permute(*axes, *range(count, table.dim())).reshape(shape)
 
+    def totals(self) -> dict[str, Tensor]:
+        """The log total of each connected part by batch entry, under its last variable's name."""
+        sums = {
+            name: joint.table.clamp(min=_FLOOR).logsumexp(0)
+            for name, joint in self.joints.items()
+            if len(joint.variables) == 1
+        }
+        return {name: torch.where(s < _FLOOR / 2, -math.inf, s) for name, s in sums.items()}
+
     def draw(self, uniforms: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """States from the joint posterior, by inverse CDF from uniforms of each batch shape."""
         states: dict[str, Tensor] = {}

@@ -5,15 +5,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from pyro.poutine.enum_messenger import EnumMessenger
 from torch import Tensor
 
-from inference.program.elimination import Elimination, Factor, Variable
 from inference.variational.enumeration import Enumeration
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch
 from inference.variational.sites import (
-    Recorder,
     SetValues,
     Site,
     Sites,
@@ -25,9 +22,7 @@ from inference.variational.sites import (
     masked,
     record,
 )
-
-# A site, and its log density for each batch entry: masked, but not scaled.
-Density = tuple[Site, Tensor]
+from inference.variational.summing import Density, Enumerate, sum_out
 
 
 class Draw(NamedTuple):
@@ -61,13 +56,6 @@ def own_scale(site: Site) -> Any:
     return site["scale"] * math.prod(f.size / f.full_size for f in subsampled_plates(site))
 
 
-class _Enumerate(EnumMessenger):
-    def _pyro_post_sample(self, msg: Site) -> None:
-        """Pyro reads the value's shape through ``.data``, which vmap forbids."""
-        shape_only: Site = {**msg, "value": torch.empty(msg["value"].shape, device="meta")}
-        super()._pyro_post_sample(shape_only)
-
-
 class Weigher:
     """Runs a prepared pair for its weights, with the latents that the guide lacks summed out.
 
@@ -87,7 +75,7 @@ class Weigher:
     def draw(self, batch: Batch, particle_dims: int = 0) -> Draw:
         dims = self.batch_dims + particle_dims
         model_run, guide_run = self.pair.run(batch, self._model(dims))
-        target, proposal = self._model_densities(model_run, dims), []
+        target, proposal = sum_out(self.pair, model_run, dims)[0], []
         for site in guide_run.sites.values():
             if is_random(site):
                 proposal.append((site, masked(log_prob(site), site)))
@@ -106,45 +94,7 @@ class Weigher:
         return values.reshape(*values.shape[:2], -1).sum(-1)
 
     def _model(self, dims: int) -> Callable:
-        return self.pair.model if self._marked is None else _Enumerate(-1 - dims)(self._marked)
-
-    def _model_densities(self, run: Recorder, dims: int) -> list[Density]:
-        densities, variables, factors = [], {}, []
-        owners: dict[int, str] = {}  # pyro.markov hands an axis on from one site to another
-        for name, site in run.sites.items():
-            if is_deterministic(site):
-                continue
-            table = log_prob(site)
-            if name in self.pair.summed_out:
-                axis = site["infer"]["_enumerate_dim"]
-                owners[axis] = name
-                # A plate that is opened outside the enumeration does not expand the site.
-                sizes = {f.dim: f.size for f in site["cond_indep_stack"] if f.vectorized}
-                table = table.expand(
-                    [max(n, sizes.get(d, 1)) for d, n in enumerate(table.shape, -table.dim())]
-                )
-                variables[name] = Variable(
-                    name, table.shape[axis], table.shape[table.dim() - dims :]
-                )
-            else:
-                table = masked(table, site)
-            axes = [
-                axis
-                for axis in range(-table.dim(), -dims)
-                if table.shape[axis] > 1 or owners.get(axis) == name
-            ]
-            shape = torch.Size(table.shape[axis] for axis in axes)
-            table = table.reshape(shape + table.shape[max(table.dim() - dims, 0) :])
-            if axes:
-                factors.append(Factor(name, tuple(owners[axis] for axis in axes), table.double()))
-            else:
-                densities.append((site, table))
-        joints = Elimination(variables, factors).joints
-        return densities + [
-            (run.sites[name], joint.table.logsumexp(0).to(self.pair.dtype))
-            for name, joint in joints.items()
-            if len(joint.variables) == 1
-        ]
+        return self.pair.model if self._marked is None else Enumerate(-1 - dims)(self._marked)
 
     def _row_plate(self, batch: Batch) -> str | None:
         with torch.no_grad():
@@ -186,7 +136,7 @@ class Weigher:
                 run = record(model, batch.args, batch.kwargs)
                 for site in run.sites.values():
                     site["fn"] = site["infer"].get("prior", site["fn"])
-                densities = self._model_densities(run, self.batch_dims)
+                densities = sum_out(pair, run, self.batch_dims)[0]
                 inside = sum(self.by_row(d, plate) for d in densities if frame_of(d[0], plate))
                 outside = sum(d[1].sum() for d in densities if not frame_of(d[0], plate))
             outside = torch.as_tensor(outside)
