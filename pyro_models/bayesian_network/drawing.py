@@ -2,14 +2,14 @@
 
 import io
 import textwrap
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from pyro_models.bayesian_network.evidence import case_codes, variable_numbers
 from pyro_models.bayesian_network.variables import NetworkError
 
 try:
+    from matplotlib import font_manager, rcParams
     from matplotlib.figure import Figure
     from matplotlib.patches import FancyArrowPatch, Rectangle
 except ImportError as error:
@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from pyro_models.bayesian_network.network import BayesianNetwork
 
 _MOST_VARIABLES, _MOST_STATES = 150, 12
-_WIDTH, _LINE, _GAP = 1.9, 0.17, 0.5  # inches
+_WIDTH, _LINE, _GAP, _LANE = 1.9, 0.17, 0.7, 0.18  # inches
+
+# A variable, or (variable, depth) for the lane in which its arcs pass through a layer.
+Node = str | tuple[str, int]
 
 
 class _Picture(Figure):
@@ -45,65 +48,82 @@ def draw(network: "BayesianNetwork", path: Any, evidence: Any, do: Any, variable
     parents = {n: [p for p in network[n].parents if p in marginals and n not in cut] for n in names}
     titles = {n: _lines(n, 24, 4) + ([f"({marks[n][0]})"] if n in marks else []) for n in names}
     bars = {name: _bars(marginals[name]) for name in names}
-    heights = {name: _LINE * (len(titles[name]) + len(bars[name]) + 0.4) for name in names}
-    layers, corners, top = _layers(parents), {}, _GAP / 2
-    width = max(map(len, layers)) * (_WIDTH + _GAP)
-    bands = []
+    rows = {n: len(titles[n]) + sum(len(state) for state, _ in bars[n]) for n in names}
+    heights = {name: _LINE * (rows[name] + 0.4) for name in names}
+    layers, sources = _layers(parents)
+    room = {n: _WIDTH + _LANE if n in heights else _LANE for n in sources}
+    width = max(sum(room[n] for n in layer) for layer in layers) + _LANE
+    centres, tops, bottoms, top = {}, {}, {}, _GAP / 2
     for layer in layers:
-        for i, name in enumerate(layer):
-            corners[name] = (i + 0.5) * width / len(layer) - _WIDTH / 2, top
-        top += max(heights[name] for name in layer) + _GAP
-        bands.append((layer, corners[layer[0]][1], top - _GAP))
+        spare, left = (width - sum(room[n] for n in layer)) / len(layer), 0.0
+        bottom = top + max(heights[n] for n in layer if isinstance(n, str))
+        for node in layer:
+            centres[node] = left + (room[node] + spare) / 2
+            tops[node], bottoms[node] = top, bottom
+            left += room[node] + spare
+        top = bottom + _GAP
     figure = _Picture(figsize=(width, top - _GAP / 2))
     axis = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(top - _GAP / 2, 0))
     axis.set_axis_off()
     plain: dict[str, Any] = {"parse_math": False, "usetex": False, "fontsize": 8, "va": "center"}
-    for name, (x, y) in corners.items():
+    for node, above in sources.items():
+        for i, source in enumerate(sorted(above, key=centres.__getitem__)):
+            # Arcs bend only between layers, so none runs behind a box. Each has its own way in.
+            origin = source if isinstance(source, str) else source[0]
+            ink = f"C{names.index(origin)}"
+            port = centres[node] + 0.8 * _WIDTH * ((i + 0.5) / len(above) - 0.5)
+            stem = 0.2 if isinstance(node, str) else 0.0
+            xs = [centres[source], centres[source], port, port]
+            ys = [
+                tops[source] + 0.05,
+                bottoms[source] + 0.1,
+                tops[node] - stem,
+                tops[node] - stem + 0.05,
+            ]
+            axis.plot(xs, ys, color=ink, linewidth=1, zorder=1)
+            if stem:
+                style: dict[str, Any] = {"arrowstyle": "-|>", "mutation_scale": 12, "shrinkA": 0}
+                arrow = FancyArrowPatch((port, ys[2]), (port, tops[node]), color=ink, **style)
+                axis.add_patch(arrow)
+    for name in names:
+        x, y = centres[name] - _WIDTH / 2, tops[name]
         colour = marks[name][1] if name in marks else "#9ec5e8"
         axis.add_patch(Rectangle((x, y), _WIDTH, heights[name], fc="white", ec="0.3", zorder=2))
-        for parent in parents[name]:
-            start = corners[parent][0] + _WIDTH / 2, corners[parent][1] + heights[parent]
-            end = x + _WIDTH / 2 + 0.6 * np.tanh((corners[parent][0] - x) / 4), y
-            points = [start]
-            for layer, low, high in bands:
-                if start[1] < low < y:  # pass between the boxes of each layer on the way
-                    aim = np.interp(low, [start[1], y], [start[0], end[0]])
-                    sides = np.add.outer([corners[n][0] for n in layer], [-0.15, _WIDTH + 0.15])
-                    lane = sides.flat[np.abs(sides - aim).argmin()]
-                    points += [(lane, low - 0.05), (lane, high + 0.05)]
-            style: dict[str, Any] = {"arrowstyle": "-|>", "mutation_scale": 12, "color": "0.4"}
-            axis.plot(*zip(*points, strict=True), color="0.4", linewidth=1, zorder=1)
-            axis.add_patch(FancyArrowPatch(points[-1], end, shrinkA=0, **style))
         for line in titles[name]:
             y += _LINE
             axis.text(x + _WIDTH / 2, y - 0.06, line, ha="center", weight="bold", **plain)
         for state, probability in bars[name]:
             y += _LINE
-            size = (_WIDTH - 0.08) * probability, 0.8 * _LINE
+            size = (_WIDTH - 0.08) * probability, (len(state) - 0.2) * _LINE
             axis.add_patch(Rectangle((x + 0.04, y - 0.13), *size, fc=colour, zorder=2))
-            axis.text(x + 0.06, y - 0.06, state, **plain)
+            for i, line in enumerate(state):
+                axis.text(x + 0.06, y - 0.06 + i * _LINE, line, **plain)
             axis.text(x + _WIDTH - 0.06, y - 0.06, f"{probability:.3g}", ha="right", **plain)
+            y += (len(state) - 1) * _LINE
     if path is not None:
         figure.savefig(path)
     return figure
 
 
 def _lines(text: str, width: int, most: int) -> list[str]:
-    """Control characters become escapes, as SVG cannot hold them."""
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-    lines = textwrap.wrap(text, width) or [""]
+    """Control characters, which SVG cannot hold, and those that no font has become escapes."""
+    families = [font_manager.FontProperties(family=[f]) for f in rcParams["font.family"]]
+    fonts = [font_manager.get_font(font_manager.findfont(family)) for family in families]
+    drawable = {c for c in text if c.isprintable() and any(f.get_char_index(ord(c)) for f in fonts)}
+    text = "".join(c if c in drawable else ascii(c)[1:-1] for c in text)
+    lines = textwrap.wrap(text, width, break_on_hyphens=False) or [""]
     return lines if len(lines) <= most else [*lines[: most - 1], lines[most - 1] + "…"]
 
 
-def _bars(marginal: dict[str, float]) -> list[tuple[str, float]]:
+def _bars(marginal: dict[str, float]) -> list[tuple[list[str], float]]:
     shown = set(sorted(marginal, key=lambda state: -marginal[state])[:_MOST_STATES])
-    bars = [(_lines(state, 18, 1)[0], p) for state, p in marginal.items() if state in shown]
+    bars = [(_lines(state, 18, 4), p) for state, p in marginal.items() if state in shown]
     rest = [p for state, p in marginal.items() if state not in shown]
-    return [*bars, (f"({len(rest)} more)", sum(rest))] if rest else bars
+    return [*bars, ([f"({len(rest)} more)"], sum(rest))] if rest else bars
 
 
-def _layers(parents: dict[str, list[str]]) -> list[list[str]]:
-    """Layers by longest path, each ordered by its neighbours' mean place to cut crossings."""
+def _layers(parents: dict[str, list[str]]) -> tuple[list[list[Node]], dict[Node, list[Node]]]:
+    """The layers, and each node's sources in the layer above (Sugiyama et al. 1981)."""
     depth: dict[str, int] = {}
     children: dict[str, list[str]] = {name: [] for name in parents}
     for name, above in parents.items():
@@ -112,12 +132,31 @@ def _layers(parents: dict[str, list[str]]) -> list[list[str]]:
             children[parent].append(name)
     for name in reversed(parents):
         depth[name] = min((depth[child] - 1 for child in children[name]), default=depth[name])
-    layers = [[n for n in parents if depth[n] == d] for d in sorted(set(depth.values()))]
-    place = {name: (i + 0.5) / len(layer) for layer in layers for i, name in enumerate(layer)}
-    for near, sweep in [(children, layers[::-1]), (parents, layers)] * 8:
+    sources: dict[Node, list[Node]] = {}
+    layers: dict[int, list[Node]] = {d: [] for d in sorted(set(depth.values()))}
+    for name, above in parents.items():
+        layers[depth[name]].append(name)
+        sources[name] = []
+        for parent in above:
+            last: Node = parent
+            for level in range(depth[parent] + 1, depth[name]):
+                if (parent, level) not in sources:
+                    sources[parent, level] = [last]
+                    layers[level].append((parent, level))
+                last = parent, level
+            sources[name].append(last)
+    return _untangled(list(layers.values()), sources), sources
+
+
+def _untangled(layers: list[list[Node]], sources: dict[Node, list[Node]]) -> list[list[Node]]:
+    """Each layer ordered by its neighbours' mean place, to cut crossings."""
+    targets: dict[Node, list[Node]] = {node: [] for node in sources}
+    for node, above in sources.items():
+        for source in above:
+            targets[source].append(node)
+    place = {node: (i + 0.5) / len(layer) for layer in layers for i, node in enumerate(layer)}
+    for near, sweep in [(targets, layers[::-1]), (sources, layers)] * 8:
         for layer in sweep:
-            layer.sort(
-                key={n: np.mean([place[o] for o in near[n] or [n]]) for n in layer}.__getitem__
-            )
-            place |= {name: (i + 0.5) / len(layer) for i, name in enumerate(layer)}
+            layer.sort(key={n: fmean(place[o] for o in near[n] or [n]) for n in layer}.__getitem__)
+            place |= {node: (i + 0.5) / len(layer) for i, node in enumerate(layer)}
     return layers
