@@ -10,6 +10,7 @@ from pyro import poutine
 
 import inference
 from inference.variational.weighing import draw_weights
+from pyro_models import condition, tape
 from pyro_models.bayesian_network import BayesianNetwork
 from tests.networks.test_program import random_network
 
@@ -51,6 +52,16 @@ def check(body, net, evidence, do=None):
 def test_loss_weights_and_draws_are_exact(size):
     net, evidence = random_network(size), {f"v{size - 1}": "a", f"v{size - 2}": "b", "v3": "a"}
     check(lambda: net.model(evidence), net, evidence)
+
+
+def test_log_joint_and_tape_agree_with_the_tables():
+    net = random_network(14)
+    with tape() as sites:
+        values = condition(v13=torch.tensor(1))(net.model)()
+    assert values["v13"] == 1 and set(sites) == set(net)
+    case = {name: "ab"[int(value)] for name, value in values.items()}
+    log_joint = inference.make_log_joint_fn(net.model)(**values)
+    assert log_joint.item() == pytest.approx(net.log_probability(case), rel=1e-5)
 
 
 def test_condition_and_do():
