@@ -1,4 +1,4 @@
-"""Exact sums over discrete latents, through Pyro's tensor variable elimination."""
+"""Exact sums over discrete latents, by tensor variable elimination."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
-from pyro.infer import TraceEnum_ELBO, infer_discrete
+from pyro.infer import TraceEnum_ELBO
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
@@ -19,8 +19,10 @@ from inference.variational.sites import (
     is_deterministic,
     latents,
     log_prob,
+    masked,
     record,
 )
+from inference.variational.summing import Enumerate, sum_out
 
 
 def needs_enumeration(pair: Pair) -> bool:
@@ -51,6 +53,10 @@ class Enumeration:
         self.batch_dims = max(log_prob(site).dim() for site in sites if not is_deterministic(site))
         self.model = self._marking(pair.model, set(pair.summed_out))
         self.objective = TraceEnum_ELBO(max_plate_nesting=self.batch_dims)
+        self._pathwise = not pair.guide_runs_model and all(
+            site["fn"].has_rsample and not site["infer"].get("enumerate")
+            for site in latents(pair.first_run[1].sites).values()
+        )
         self._check_supported()
         with torch.no_grad(), pair.on(batch):
             self._check_broadcasting(batch)
@@ -59,22 +65,53 @@ class Enumeration:
 
     def loss(self, batch: Batch, kl_weight: Any = None) -> Tensor:
         """The negative ELBO. A ``kl_weight`` changes its gradient, and never its value."""
-        arguments = self.model, self.pair.guide, *batch.args
-        with self.pair.on(batch):
-            if not torch.is_grad_enabled():
-                return torch.tensor(self.objective.loss(*arguments, **batch.kwargs))
-            loss = self.objective.differentiable_loss(*arguments, **batch.kwargs)
-            if kl_weight is None:
-                return loss
-            # Sites within one sum cannot be scaled apart, so the likelihood gets a run of its own.
-            with _WithoutDivergence(self.pair.first_run[1].sites):
-                misfit = self.objective.differentiable_loss(*arguments, **batch.kwargs)
+        loss = self._estimate(batch)
+        if kl_weight is None or not torch.is_grad_enabled():
+            return loss
+        # Sites within one sum cannot be scaled apart, so the likelihood gets a run of its own.
+        with _WithoutDivergence(self.pair.first_run[1].sites):
+            misfit = self._estimate(batch)
         annealed = kl_weight * loss + (1 - kl_weight) * misfit
         return loss.detach() + (annealed - annealed.detach())
 
     def posterior_model(self, values: dict[str, Tensor]) -> Callable:
         """The model given the guide's ``values``, with the other latents drawn conditionally."""
-        return infer_discrete(SetValues(values)(self.model), -1 - self.batch_dims)
+
+        def model(*args: Any, **kwargs: Any) -> Any:
+            enumerated = Enumerate(-1 - self.batch_dims)(SetValues(values)(self.model))
+            with poutine.block():
+                run = record(enumerated, args, kwargs)
+            elimination = sum_out(self.pair, run, self.batch_dims)[1]
+            uniforms = {
+                name: torch.rand(v.batch_shape, dtype=torch.float64, device=table.device)
+                for name, v in elimination.variables.items()
+                for table in [elimination.joints[name].table]
+            }
+            drawn = {name: site["value"] for name, site in run.plates.items()}
+            for name, state in elimination.draw(uniforms).items():
+                site = run.sites[name]
+                value = site["value"].reshape(-1, *site["fn"].event_shape)[state]
+                extra = value.dim() - len(self.pair.inspection.sites[name].shape)
+                drawn[name] = value.reshape(value.shape[extra:])
+            return SetValues({**drawn, **values})(self.pair.model)(*args, **kwargs)
+
+        return model
+
+    def _estimate(self, batch: Batch) -> Tensor:
+        """Pyro's sums clip the gradient of a total below 1e-7, so ours serve where they can."""
+        if self._pathwise:
+            enumerated = Enumerate(-1 - self.batch_dims)(self.model)
+            model_run, guide_run = self.pair.run(batch, enumerated)
+            terms = sum_out(self.pair, model_run, self.batch_dims)[0]
+            for site in guide_run.sites.values():
+                if not is_deterministic(site):
+                    terms.append((site, -masked(log_prob(site), site)))
+            return -torch.stack([(site["scale"] * values).sum() for site, values in terms]).sum()
+        arguments = self.model, self.pair.guide, *batch.args
+        with self.pair.on(batch):
+            if not torch.is_grad_enabled():
+                return torch.tensor(self.objective.loss(*arguments, **batch.kwargs))
+            return self.objective.differentiable_loss(*arguments, **batch.kwargs)
 
     @staticmethod
     def _marking(model: Callable, names: set[str]) -> Callable:

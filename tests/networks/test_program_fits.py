@@ -94,3 +94,46 @@ def test_two_slices_share_a_learned_table():
     predicted = inference.predict(model, post, seed=0).posterior_predictive
     assert float(predicted["0/c"].mean()) == pytest.approx(0.7, abs=0.02)
     assert (predicted["1/b"] == 0).all()
+
+
+def rare_network(rare):
+    """Only a = y explains c = y, and c = n rules a = y out."""
+    states = ["n", "y"]
+    net = BayesianNetwork().add("a", states).add("b", states, [[1, 0], [1 - rare, rare]], "a")
+    net.add("c", states, [[1, 0], [0, 1]], "b")
+    return net.add("d", states, [[1, 0], [0, 1]], "a")
+
+
+@pytest.mark.parametrize("rare", [1e-10, 1e-60])
+def test_rare_evidence_teaches_as_much_as_any(rare):
+    net = rare_network(rare)
+    rows = pd.DataFrame({"c": ["y"] * 20 + ["n"] * 8, "d": [None] * 20 + ["n"] * 8})
+
+    def model():
+        net.model(rows, tables={"a": pyro.sample("table", dist.Dirichlet(torch.ones(2)))})
+
+    fit = inference.fit(model, steps=300, lr=0.03, seed=0, progress=False)
+    draws = fit.sample(draws=200, seed=0).posterior
+    assert float(draws["table"][..., 1].mean()) == pytest.approx(0.7, abs=0.04)
+    assert (draws["a"].values == [1] * 20 + [0] * 8).all()
+
+
+def test_rare_evidence_has_its_exact_loss():
+    net = rare_network(1e-60)
+    check(lambda: net.model({"c": "y"}), net, {"c": "y"})
+
+
+def test_a_rare_cause_does_not_clip_the_gradient():
+    states = ["n", "y"]
+    net = BayesianNetwork().add("a", states, [1, 1e-10]).add("b", states, [[1, 0], [0, 1]], "a")
+    net.add("c", states, parents="b")
+    rows = pd.DataFrame({"c": ["y"] * 20})
+
+    def model():
+        # Only b = y allows c = y, so the posterior is Beta(21, 1).
+        row = pyro.sample("row", dist.Dirichlet(torch.ones(2)))
+        net.model(rows, tables={"c": torch.stack([torch.tensor([1.0, 0.0]), row])})
+
+    fit = inference.fit(model, steps=300, lr=0.05, seed=0, progress=False)
+    draws = fit.sample(draws=300, seed=0).posterior
+    assert float(draws["row"][..., 1].mean()) == pytest.approx(21 / 22, abs=0.03)
