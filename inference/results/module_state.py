@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from inference.program import Inspection, ModelError
-from inference.variational.modules import reachable_modules, renew_derived_state
+from inference.program.modules import reachable_modules, renew_derived_state
 
 State = Mapping[str, Tensor]  # by "<module's label>:<path within it>"
 

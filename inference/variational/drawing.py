@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from inference.program import ModelError, check_names, map_draws, seeded
+from inference.results import check_memory, to_arviz
+from inference.results.module_state import capture
 from inference.variational.batches import cover
 from inference.variational.enumeration import Enumeration
 from inference.variational.pair import Pair
@@ -20,9 +22,6 @@ from inference.variational.sites import SetValues, Sites, frame_of, latents, rec
 def draw_posterior(
     pair: Pair, batch: Batch, draws: int, keep: Sequence[str] | None, seed: int | None
 ) -> Any:
-    from inference.results import check_memory, to_arviz
-    from inference.results.module_state import capture
-
     with pair.evaluating(), torch.no_grad(), explaining_rounding(pair):
         with seeded(0):  # a guide that has just been loaded draws more numbers here
             prepare_trained(pair, batch)

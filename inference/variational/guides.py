@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.distributions import constraints
 
 from inference.program import ModelError
+from inference.program.modules import owner, reachable_modules
 from inference.program.sites import is_plate
 from inference.variational.adapters import as_plain_guide
 from inference.variational.joint_normal import JointNormal, MovingJointNormal
-from inference.variational.modules import owner, reachable_modules
 from inference.variational.sites import (
     Site,
     Sites,

@@ -12,12 +12,8 @@ from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
 
 from inference.program import PYRO_LOCK, ModelError
-from inference.variational.modules import (
-    layer_weights,
-    owner,
-    reachable_modules,
-    renew_derived_state,
-)
+from inference.program.modules import owner, reachable_modules, renew_derived_state
+from inference.variational.layer_weights import layer_weights
 
 
 class Parameters(Messenger):

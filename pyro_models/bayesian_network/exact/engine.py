@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inference.results.memory import available_memory
+from inference.memory import available_memory
 from pyro_models.bayesian_network.evidence import MISSING, Evidence
 from pyro_models.bayesian_network.exact import rows
 from pyro_models.bayesian_network.exact.ordering import candidate_orders

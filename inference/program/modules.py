@@ -5,14 +5,9 @@ import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pyro.infer.autoguide import AutoContinuous
 from pyro.poutine.messenger import unwrap
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
-
-from inference.variational.joint_normal import JointNormal
-
-_CONTAINERS = ("torch.nn.modules.module", "torch.nn.modules.container", "torch.nn.modules.lazy")
 
 
 def owner(program: Any) -> nn.Module | None:
@@ -25,30 +20,6 @@ def owner(program: Any) -> nn.Module | None:
 def reachable_modules(program: Any, label: str) -> dict[str, nn.Module]:
     """The program's owner and the modules it names, under labels that are stable across runs."""
     return dict(_walk(program, label, set()))
-
-
-def layer_weights(modules: Iterable[nn.Module]) -> set[Tensor]:
-    """The parameters of the ``torch.nn`` layers, and their subclasses, within ``modules``.
-
-    The biases of an autoguide's flow are left out: they are its locations and scales. So is all of
-    a ``JointNormal``, which has steps of its own.
-    """
-    parts = [module for root in modules for module in root.modules()]
-    flows = (module for module in parts if isinstance(module, AutoContinuous))
-    biases: set[Tensor] = {
-        parameter for flow in flows for parameter in flow.parameters() if parameter.dim() < 2
-    }
-    weights: set[Tensor] = {
-        parameter
-        for module in parts
-        if any(
-            base.__module__.startswith("torch.nn.modules") and base.__module__ not in _CONTAINERS
-            for base in type(module).__mro__
-        )
-        for parameter in module.parameters(recurse=False)
-    }
-    normals = (module for module in parts if isinstance(module, JointNormal))
-    return weights - biases - {weight for normal in normals for weight in normal.flow_weights()}
 
 
 def renew_derived_state(modules: Iterable[nn.Module]) -> None:
