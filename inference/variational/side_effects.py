@@ -137,7 +137,7 @@ def _mark(value: Any, storages: set[int]) -> Any:
         is_summed = value.is_cpu and 0 < value.numel() <= _LARGEST_SUMMED
         return id(value), value._version, value.requires_grad, is_summed and _checksum(value)
     if isinstance(value, np.ndarray):
-        return id(value), value.size <= _LARGEST_SUMMED and zlib.crc32(value.tobytes())
+        return id(value), value.size <= _LARGEST_SUMMED and zlib.crc32(np.asarray(value).tobytes())
     if isinstance(value, torch.Generator):
         return value is torch.default_generator or value.get_state().numpy().tobytes()
     if isinstance(value, random.SystemRandom):

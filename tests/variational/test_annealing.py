@@ -1,8 +1,5 @@
 """KL annealing weights the gradient of the KL term, and leaves the reported loss alone."""
 
-import gc
-import time
-
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -87,14 +84,3 @@ def test_a_fit_that_ends_too_soon_warns():
     objective = inference.ELBO(model, normal, kl_steps=50)
     with pytest.warns(UserWarning, match="annealing"):
         inference.fit(model, normal, Y, objective=objective, steps=5, progress=False)
-
-
-def test_a_collection_callback_that_reads_the_clock_does_not_stop_compilation():
-    thresholds = gc.get_threshold()
-    gc.callbacks.append(lambda *_: time.perf_counter())
-    gc.set_threshold(20, 10**6, 10**6)
-    try:
-        assert inference.fit(model, normal, Y, steps=100, progress=False).backend == "native"
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.callbacks.pop()

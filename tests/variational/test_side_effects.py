@@ -1,5 +1,6 @@
 """A compiled program is never called again, so whatever changes between calls must run on torch."""
 
+import gc
 import itertools
 import random
 import time
@@ -260,3 +261,26 @@ def test_a_captured_object_may_answer_to_every_name():
         pyro.sample("z", dist.Normal(settings.mean, 1.0))
 
     assert inference.fit(model, None, steps=30, progress=False).backend == "native"
+
+
+def test_a_collection_callback_that_reads_the_clock_does_not_stop_compilation():
+    def model():
+        pyro.sample("x", dist.Normal(0.0, 1.0))
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(lambda *_: time.perf_counter())
+    gc.set_threshold(20, 10**6, 10**6)
+    try:
+        assert inference.fit(model, steps=100, progress=False).backend == "native"
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
+
+
+def test_a_model_that_can_reach_numpys_masked_constant_compiles():
+    missing = np.ma.masked
+
+    def model(y=None):
+        pyro.sample("x", dist.Normal(0.0, 1.0), obs=None if y is missing else y)
+
+    assert inference.fit(model, steps=100, progress=False).backend == "native"
