@@ -5,11 +5,9 @@ resident size from holding the data to having compiled and evaluated the gradien
 """
 
 import argparse
-import json
 import resource
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -115,14 +113,8 @@ def measure(engine: str, rows: int, columns: int) -> dict[str, float]:
 
 
 def measure_in_new_process(engine: str, options: argparse.Namespace) -> dict[str, float]:
-    python = sys.executable if engine == "ours" else processes.peers_python(options.peers)
-    log = options.output / f"{engine}.log"
-    with tempfile.TemporaryDirectory() as folder:
-        job = Path(folder) / "job.json"
-        job.write_text(json.dumps([engine, options.rows, options.columns]))
-        if processes.run_module(python, "benchmarks.large_regression", f"--job={job}", {}, log):
-            sys.exit(f"{engine} failed; see {log}")
-        return json.loads(job.with_name("result.json").read_text())
+    log, size = options.output / f"{engine}.log", [options.rows, options.columns]
+    return processes.measure_apart("benchmarks.large_regression", engine, size, options.peers, log)
 
 
 def render(results: dict[str, dict[str, float]], options: argparse.Namespace) -> str:
@@ -156,13 +148,8 @@ def main() -> None:
     parser.add_argument("--columns", type=int, default=50)
     parser.add_argument("--cores", type=int, default=1, help="default: 1, as a chain has")
     parser.add_argument("--output", type=Path, default=processes.OUTPUT / "large_regression")
-    parser.add_argument("--job", type=Path, help=argparse.SUPPRESS)
     processes.add_peers_option(parser)
     options = parser.parse_args()
-    if options.job:
-        result = measure(*json.loads(options.job.read_text()))
-        options.job.with_name("result.json").write_text(json.dumps(result))
-        return
 
     processes.limit_cores(options.cores)
     results = {engine: measure_in_new_process(engine, options) for engine in options.engines}

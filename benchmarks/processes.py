@@ -2,12 +2,16 @@
 
 import argparse
 import contextlib
+import importlib
+import json
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from benchmarks.posteriors.data import ROOT
 
@@ -65,3 +69,23 @@ def run_module(
             # CmdStan's chains would outlive a stopped worker and slow the next one.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+def measure_apart(module: str, engine: str, arguments: list, peers: Path, log: Path) -> Any:
+    """``module.measure(engine, *arguments)`` in a new process, with the Python of that engine."""
+    python = sys.executable if engine == "ours" else peers_python(peers)
+    with tempfile.TemporaryDirectory() as folder:
+        job = Path(folder, "job.json")
+        job.write_text(json.dumps([module, engine, *arguments]))
+        if run_module(python, "benchmarks.processes", str(job), {}, log):
+            sys.exit(f"{engine} failed: see {log}")
+        return json.loads(job.read_text())
+
+
+def _work(job: Path) -> None:
+    module, *arguments = json.loads(job.read_text())
+    job.write_text(json.dumps(importlib.import_module(module).measure(*arguments)))
+
+
+if __name__ == "__main__":
+    _work(Path(sys.argv[1]))

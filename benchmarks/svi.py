@@ -2,9 +2,7 @@
 
 import argparse
 import functools
-import json
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -108,12 +106,8 @@ def measure(engine: str, model: str, guide: str, launched: float) -> dict[str, f
 
 
 def measure_in_new_process(engine: str, model: str, options: argparse.Namespace) -> dict:
-    python = sys.executable if engine == "ours" else processes.peers_python(options.peers)
-    job, log = options.output / "job.json", options.output / f"{engine}-{model}.log"
-    job.write_text(json.dumps([engine, model, options.guide, time.time()]))
-    if processes.run_module(python, "benchmarks.svi", f"--job={job}", {}, log):
-        sys.exit(f"{engine} failed on {model}: see {log}")
-    return json.loads(job.with_name("result.json").read_text())
+    log, arguments = options.output / f"{engine}-{model}.log", [model, options.guide, time.time()]
+    return processes.measure_apart("benchmarks.svi", engine, arguments, options.peers, log)
 
 
 def main() -> None:
@@ -121,13 +115,8 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--guide", choices=GUIDES, default=GUIDES[0])
     parser.add_argument("--output", type=Path, default=processes.OUTPUT / "svi")
-    parser.add_argument("--job", type=Path, help=argparse.SUPPRESS)
     processes.add_peers_option(parser)
     options = parser.parse_args()
-    if options.job:
-        result = measure(*json.loads(options.job.read_text()))
-        options.job.with_name("result.json").write_text(json.dumps(result))
-        return
 
     options.output.mkdir(parents=True, exist_ok=True)
     print(f"{options.guide} guides, {STEPS:,} steps. Each cell is ours / NumPyro's.\n")
