@@ -74,7 +74,7 @@ class BayesianNetwork:
         """
         from pyro_models.bayesian_network.formats import read_network
 
-        return read_network(path)
+        return BayesianNetwork(*read_network(path))
 
     def write(self, path: str | os.PathLike) -> None:
         """Write a file that :meth:`read` gives back exactly, in the format that its name says.

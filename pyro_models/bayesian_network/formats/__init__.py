@@ -2,26 +2,30 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from inference.files import replacing
 from pyro_models.bayesian_network.formats import storage
 from pyro_models.bayesian_network.formats.bif_reader import read_bif
 from pyro_models.bayesian_network.formats.bif_writer import write_bif
-from pyro_models.bayesian_network.formats.draft import MAX_NUMBERS, MAX_PARENTS
+from pyro_models.bayesian_network.formats.draft import MAX_NUMBERS, MAX_PARENTS, Contents
 from pyro_models.bayesian_network.formats.xmlbif_reader import read_xmlbif
 from pyro_models.bayesian_network.formats.xmlbif_writer import write_xmlbif
-from pyro_models.bayesian_network.network import BayesianNetwork
 from pyro_models.bayesian_network.variables import NetworkError
+
+if TYPE_CHECKING:
+    from pyro_models.bayesian_network.network import BayesianNetwork
+
 
 READERS = {".bif": read_bif, ".xml": read_xmlbif, ".xmlbif": read_xmlbif, ".bifxml": read_xmlbif}
 
 
-def read_network(path: str | os.PathLike) -> BayesianNetwork:
+def read_network(path: str | os.PathLike) -> Contents:
     path = Path(path)
     return READERS[_suffix(path)](storage.load(path), str(path))
 
 
-def write_network(network: BayesianNetwork, path: str | os.PathLike) -> None:
+def write_network(network: "BayesianNetwork", path: str | os.PathLike) -> None:
     path = Path(path)
     writer = write_bif if _suffix(path) == ".bif" else write_xmlbif
     try:
@@ -49,7 +53,7 @@ def _suffix(path: Path) -> str:
     )
 
 
-def _check_readable(network: BayesianNetwork) -> None:
+def _check_readable(network: "BayesianNetwork") -> None:
     """Refuse to write what reading would refuse."""
     if not len(network):
         raise NetworkError("the network has no variables. Add one first.")

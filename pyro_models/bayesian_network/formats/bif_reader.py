@@ -4,8 +4,13 @@ import re
 
 from pyro_models.bayesian_network.formats.bif_table import BifTable, split_names
 from pyro_models.bayesian_network.formats.bif_text import BifText
-from pyro_models.bayesian_network.formats.draft import CUT_OFF, ONLY_CHANCE, Draft, excerpt
-from pyro_models.bayesian_network.network import BayesianNetwork
+from pyro_models.bayesian_network.formats.draft import (
+    CUT_OFF,
+    ONLY_CHANCE,
+    Contents,
+    Draft,
+    excerpt,
+)
 from pyro_models.bayesian_network.variables import NetworkError
 
 _GAP = re.compile(r"[\s;]*+")
@@ -17,7 +22,7 @@ _STATEMENT = re.compile(
 _OTHER_TYPE = re.compile(r"\s*+type\s+(?!discrete)(\w+)[^;]*+;")
 
 
-def read_bif(data: bytes, file: str) -> BayesianNetwork:
+def read_bif(data: bytes, file: str) -> Contents:
     return _Reader(BifText(data, file)).read()
 
 
@@ -31,7 +36,7 @@ class _Reader:
         self.state_tokens: dict[str, list[str]] = {}
         self.tables: list[tuple[re.Match[str], int]] = []
 
-    def read(self) -> BayesianNetwork:
+    def read(self) -> Contents:
         position = self._skip(0)
         if self.text.startswith("<", position):
             raise self.draft.error(position, "this is XML. If it is XMLBIF, end its name in .xml.")
@@ -47,7 +52,7 @@ class _Reader:
             table = BifTable(self.source, self.draft, name, parents, block.start())
             table.read(block.end(), end, [self.state_tokens[parent] for parent in parents])
         title = "unknown" if self.title is None else self.title
-        return self.draft.network(title, self.properties, len(self.text))
+        return self.draft.finish(title, self.properties, len(self.text))
 
     def _declaration(self, block: re.Match[str]) -> int:
         name = self.source.name(block[2].strip())

@@ -3,10 +3,14 @@
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from pyro_models.bayesian_network.formats.bif_text import WORD
-from pyro_models.bayesian_network.network import BayesianNetwork
 from pyro_models.bayesian_network.variables import NetworkError
+
+if TYPE_CHECKING:
+    from pyro_models.bayesian_network.network import BayesianNetwork
+
 
 _KEYWORDS = {
     "network",
@@ -21,7 +25,7 @@ _KEYWORDS = {
 _NEEDS_QUOTES = re.compile(r'[;"\r\n]|(?:^|\s)/[/*]|^\s|\s$|^$')
 
 
-def write_bif(network: BayesianNetwork) -> Iterator[str]:
+def write_bif(network: "BayesianNetwork") -> Iterator[str]:
     yield f"network {_name(network.name)} {{\n{_properties(network.properties)}}}\n"
     states = {name: [_name(state) for state in network[name].states] for name in network}
     # With the variables first, a file cut off between two blocks lacks a table and is refused.

@@ -4,16 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from pyro_models.bayesian_network.network import BayesianNetwork
 from pyro_models.bayesian_network.variables import (
     CycleError,
     NetworkError,
     Variable,
     first_bad_row,
     suggestion,
+    topological_order,
 )
 
 MAX_NUMBERS = 50_000_000
@@ -29,6 +30,14 @@ def file_error(file: str, line: int, message: str) -> NetworkError:
 def excerpt(text: str) -> str:
     text = text.strip()
     return repr(text if len(text) <= 60 else text[:60] + "...")
+
+
+class Contents(NamedTuple):
+    """What a file holds: the arguments of ``BayesianNetwork``."""
+
+    variables: list[Variable]
+    name: str
+    properties: tuple[str, ...]
 
 
 @dataclass
@@ -154,7 +163,7 @@ class Draft:
         self.entries[name].table = table
         self.entries[name].properties += properties
 
-    def network(self, title: str, properties: Sequence[str], end: int) -> BayesianNetwork:
+    def finish(self, title: str, properties: Sequence[str], end: int) -> Contents:
         if not self.entries:
             raise self.error(end, f"the file declares no variables. {CUT_OFF}")
         variables = []
@@ -165,10 +174,11 @@ class Draft:
                 Variable(name, entry.states, entry.parents, entry.table, tuple(entry.properties))
             )
         try:
-            return BayesianNetwork(variables, title, tuple(properties))
+            topological_order({variable.name: variable.parents for variable in variables})
         except CycleError as error:
             place = max(self.entries[name].table_place for name in error.cycle)
             raise self.error(place, str(error)) from None
+        return Contents(variables, title, tuple(properties))
 
 
 def _commonest(names: Sequence[str]) -> str:

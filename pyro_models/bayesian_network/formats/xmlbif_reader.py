@@ -4,9 +4,8 @@ import itertools
 import math
 import re
 
-from pyro_models.bayesian_network.formats.draft import ONLY_CHANCE, Draft
+from pyro_models.bayesian_network.formats.draft import ONLY_CHANCE, Contents, Draft
 from pyro_models.bayesian_network.formats.xml_elements import Element, parse_elements
-from pyro_models.bayesian_network.network import BayesianNetwork
 
 _CONTENTS = {
     "": ("BIF",),
@@ -17,7 +16,7 @@ _CONTENTS = {
 }
 
 
-def read_xmlbif(data: bytes, file: str) -> BayesianNetwork:
+def read_xmlbif(data: bytes, file: str) -> Contents:
     draft = Draft(file, line_of=lambda line: line)
     document = parse_elements(data, file, _CONTENTS)
     network = _only(draft, _only(draft, document, "BIF"), "NETWORK")
@@ -26,7 +25,7 @@ def read_xmlbif(data: bytes, file: str) -> BayesianNetwork:
     for definition in network.all("DEFINITION"):
         _define(draft, definition)
     title = _only(draft, network, "NAME").text if network.all("NAME") else "unknown"
-    return draft.network(title, _properties(network), network.line)
+    return draft.finish(title, _properties(network), network.line)
 
 
 def _declare(draft: Draft, variable: Element) -> None:

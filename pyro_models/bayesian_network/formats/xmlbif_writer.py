@@ -3,15 +3,19 @@
 import html
 import re
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from pyro_models.bayesian_network.formats.xml_elements import SPACE
-from pyro_models.bayesian_network.network import BayesianNetwork
 from pyro_models.bayesian_network.variables import NetworkError
+
+if TYPE_CHECKING:
+    from pyro_models.bayesian_network.network import BayesianNetwork
+
 
 _FORBIDDEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
-def write_xmlbif(network: BayesianNetwork) -> Iterator[str]:
+def write_xmlbif(network: "BayesianNetwork") -> Iterator[str]:
     yield '<?xml version="1.0" encoding="UTF-8"?>\n<BIF VERSION="0.3">\n<NETWORK>\n'
     yield from _elements("NAME", network.name)
     yield from _elements("PROPERTY", *network.properties)
