@@ -6,14 +6,13 @@ import os
 from typing import NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from inference.files import replacing
+from inference.files import TensorFormat, replacing
 from inference.mcmc.layout import METRIC_NAMES, RANDOM_WORDS, STATISTIC_COUNT
 from inference.mcmc.state import ChainState, Metric, Run, Settings
 
-FORMAT, VERSION = "pyro-models run", 1
+FORMAT = TensorFormat("pyro-models run", 1, "inference.sample(checkpoint=...)")
 
 
 class Checkpoint(NamedTuple):
@@ -43,7 +42,7 @@ def write_checkpoint(path: str | os.PathLike, checkpoint: Checkpoint) -> None:
     }
     text = json.dumps(description, default=lambda number: number.item())
     with replacing(path) as draft:
-        save_file(arrays, draft, metadata={"format": FORMAT, "version": str(VERSION), "run": text})
+        save_file(arrays, draft, metadata=FORMAT.header(run=text))
 
 
 def _run_from(fields: dict) -> Run:
@@ -70,22 +69,14 @@ def _run_from(fields: dict) -> Run:
 
 
 def read_checkpoint(path: str | os.PathLike) -> Checkpoint:
+    header, arrays = FORMAT.read(path, "numpy")
     try:
-        with safe_open(os.fspath(path), framework="numpy") as file:
-            header = file.metadata() or {}
-            if header.get("format") != FORMAT:
-                raise ValueError(f"{path} was not written by inference.sample(checkpoint=...).")
-            if header.get("version") != str(VERSION):
-                raise ValueError(
-                    f"{path} has format version {header.get('version')}, and this release reads "
-                    f"version {VERSION}. Upgrade pyro-models."
-                )
-            description = json.loads(header["run"])
-            chains = description["chains"]
-            points, probes = file.get_tensor("points"), file.get_tensor("probes")
-            for key in set(file.keys()) - {"points", "probes"}:
-                index, name = key.split(".")
-                chains[int(index)][name] = file.get_tensor(key)
+        description = json.loads(header["run"])
+        chains = description["chains"]
+        points, probes = arrays.pop("points"), arrays.pop("probes")
+        for key, array in arrays.items():
+            index, name = key.split(".")
+            chains[int(index)][name] = array
         return Checkpoint(
             runs=[_run_from(fields) for fields in chains],
             settings=Settings(**description["settings"]),
@@ -95,5 +86,5 @@ def read_checkpoint(path: str | os.PathLike) -> Checkpoint:
             probes=probes,
             sampling_time=description["sampling_time"],
         )
-    except (SafetensorError, json.JSONDecodeError, LookupError, TypeError) as error:
+    except (json.JSONDecodeError, LookupError, TypeError) as error:
         raise ValueError(f"{path} is damaged or is not a saved run: {error}") from error

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from inference.nested import tensors_in
 from inference.program.density import DensityRun
-from inference.program.dependence import tensors_in
 from inference.program.inspection import Inspection
 from inference.program.repairs import NARROW, RepairMode
 

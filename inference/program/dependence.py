@@ -1,13 +1,13 @@
 """Follow which tensors depend on latents, and refuse the ways of losing that link."""
 
 import sys
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from inference.nested import tensors_in
 from inference.program.errors import ModelError, at_index, first_index
 
 CONTINUOUS, DISCRETE, PARAMETER, NEGATIVE_DATA, DETACHED_ALIAS = 1, 2, 4, 8, 16
@@ -25,15 +25,6 @@ _COPIES_NO_VALUES = {
 }
 _SECOND_GIVES_FORM = {"type_as", "to", "expand_as", "view_as", "reshape_as"}
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
-
-
-def tensors_in(values: Any) -> Iterator[Tensor]:
-    """The tensors in nested lists and tuples."""
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
 
 
 def writes_in_place(name: str) -> bool:

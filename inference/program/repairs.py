@@ -11,6 +11,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from inference.nested import map_tensors, tensors_in
 from inference.program.arguments import as_tensor
 from inference.program.dependence import (
     CONTINUOUS,
@@ -21,7 +22,6 @@ from inference.program.dependence import (
     calling_frame,
     is_user_code,
     module_of,
-    tensors_in,
     writes_in_place,
 )
 from inference.program.sites import Message, is_plate, kind_of, scorable_value
@@ -38,16 +38,6 @@ _ARITHMETIC = {
     *("add", "sub", "mul", "div", "true_divide", "pow", "matmul", "mv", "mm", "bmm", "dot"),
     *("linear", "einsum", "addmm", "addcmul", "rsub", "rdiv", "rtruediv", "rpow", "rmatmul"),
 }
-
-
-def _map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return convert(value)
-    if type(value) in (list, tuple):
-        return type(value)([_map_tensors(convert, item) for item in value])
-    if type(value) is dict:
-        return {key: _map_tensors(convert, item) for key, item in value.items()}
-    return value
 
 
 def _has_narrow(values: Any) -> bool:
@@ -154,7 +144,7 @@ class RepairMode(TorchFunctionMode):
         except RuntimeError:
             # Products, factorisations and a few others insist on one floating dtype.
             for convert in (self._match_floats, self._to_float):
-                converted = self._convert_inputs(convert, name, args), _map_tensors(convert, kwargs)
+                converted = self._convert_inputs(convert, name, args), map_tensors(convert, kwargs)
                 try:
                     result = func(*converted[0], **converted[1])
                 except (RuntimeError, IndexError):
@@ -216,7 +206,7 @@ class RepairMode(TorchFunctionMode):
         elif name == "broadcast_tensors":
             if all(t.is_floating_point() for t in tensors_in(args)) or not _builds_distribution():
                 return args, kwargs
-            args = _map_tensors(self._to_float, args)
+            args = map_tensors(self._to_float, args)
         elif name in _FILLS and len(args) > _FILLS[name] and "dtype" not in kwargs:
             if args[0].is_floating_point():
                 return args, kwargs
@@ -228,7 +218,7 @@ class RepairMode(TorchFunctionMode):
                 return args, kwargs
             if not is_user_code(calling_frame()):
                 return args, kwargs
-            args = _map_tensors(Tensor.long, args)
+            args = map_tensors(Tensor.long, args)
         elif name in ("type_as", "to") and len(args) == 2 and isinstance(args[1], Tensor):
             if args[1].is_floating_point() or not args[0].is_floating_point():
                 return args, kwargs
@@ -254,12 +244,12 @@ class RepairMode(TorchFunctionMode):
         args = tuple(map(widen, args))
         kwargs = {key: widen(value) for key, value in kwargs.items()}
         args = self._convert_inputs(self._match_floats, name, args)
-        return args, _map_tensors(self._match_floats, kwargs)
+        return args, map_tensors(self._match_floats, kwargs)
 
     @staticmethod
     def _convert_inputs(convert: Any, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
         targets = 1 if writes_in_place(name) else 0
-        return (*args[:targets], *_map_tensors(convert, tuple(args[targets:])))
+        return (*args[:targets], *map_tensors(convert, tuple(args[targets:])))
 
     def _match_floats(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.dtype) if tensor.is_floating_point() else tensor

@@ -13,8 +13,9 @@ from safetensors import SafetensorError
 
 from inference.files import check_writable
 from inference.program import ModelError
+from inference.variational.descriptions import rebuild
 from inference.variational.fitted import Fit, write_with_state
-from inference.variational.storage import overwrite_parameters, read_fit, rebuild
+from inference.variational.storage import overwrite_parameters, read_fit
 
 SECONDS_BETWEEN_SAVES = 5.0
 MOST_TIME_SAVING = 0.05  # as a share of the run

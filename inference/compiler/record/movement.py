@@ -15,20 +15,16 @@ from inference.compiler.ir import graph as g
 from inference.compiler.ir.graph import Node
 from inference.compiler.ir.index import Index, first_along, positions, row_major_strides
 from inference.compiler.record.call import Call, lowers
+from inference.nested import tensors_in
 
 # Arguments that hold the elements to move; a number in their place is a fill value.
 _CONTENT = ("self", "tensors", "src", "source", "values", "value")
 _SELECTORS = ("index", "indices", "mask", "repeats")
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    values = value if isinstance(value, list | tuple) else [value]
-    return [item for item in values if isinstance(item, Tensor)]
-
-
 def _freeze_selectors(call: Call) -> None:
     for name in _SELECTORS:
-        for tensor in _tensors(call[name]):
+        for tensor in tensors_in([call[name]]):
             call.context.freeze(tensor)
 
 
@@ -114,7 +110,7 @@ def _advanced(call: Call) -> Node:
 
 def _is_computed(call: Call) -> bool:
     """Whether positions depend on the inputs, in a way that leaves the result's shape fixed."""
-    selectors = [tensor for name in _SELECTORS for tensor in _tensors(call[name])]
+    selectors = [tensor for name in _SELECTORS for tensor in tensors_in([call[name]])]
     return any(map(call.context.tracks, selectors)) and not any(
         tensor.dtype == torch.bool for tensor in selectors
     )
@@ -193,5 +189,5 @@ def _embedding(call: Call) -> Node:
 @lowers("nonzero", "repeat_interleave", "bincount", "_unique2")
 def _shaped_by_values(call: Call) -> None:
     for value in call.arguments.values():
-        for tensor in _tensors(value):
+        for tensor in tensors_in([value]):
             call.context.freeze(tensor)

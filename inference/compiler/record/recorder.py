@@ -20,6 +20,7 @@ from inference.compiler.record.frames import custom_gradient, stack_signature, u
 from inference.compiler.record.memory import Memory
 from inference.compiler.record.noise import PlainDispatchMode, is_standard_normal
 from inference.compiler.record.signatures import DECISIONS, Signature, signature_of
+from inference.nested import tensors_in
 
 
 @dataclass(frozen=True)
@@ -67,15 +68,6 @@ def record_in_place(
     )
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            if isinstance(item, Tensor | list | tuple):
-                yield from _tensors_in(item)
-
-
 def _converted(node: Node, source: torch.dtype | None, target: torch.dtype) -> Node:
     """Apply the rounding that storing values of type `source` as `target` implies."""
     if target.is_floating_point or target.is_complex or source in (None, target, torch.bool):
@@ -120,7 +112,7 @@ class _Recorder(PlainDispatchMode):
         self._stamps = 0
 
     def tracks(self, value: Any) -> bool:
-        return any(map(self.memory.tracks, _tensors_in(value)))
+        return any(map(self.memory.tracks, tensors_in([value])))
 
     def node(self, value: Tensor | float) -> Node:
         if isinstance(value, complex):
@@ -167,7 +159,7 @@ class _Recorder(PlainDispatchMode):
             **dict(zip(signature.defaults, args, strict=False)),
             **kwargs,
         }
-        targets = list(_tensors_in([arguments[name] for name in signature.written]))
+        targets = list(tensors_in([arguments[name] for name in signature.written]))
         for target in targets:
             self.memory.before_write(target)
         if not (signature.is_random or self.tracks([*args, *kwargs.values()])):
@@ -213,7 +205,7 @@ class _Recorder(PlainDispatchMode):
         try:
             if signature.is_random or signature.name not in LOWERINGS:
                 raise Unsupported(f"the operation {signature.name!r}")
-            if any(not tensor.numel() for tensor in _tensors_in(list(call.arguments.values()))):
+            if any(not tensor.numel() for tensor in tensors_in(call.arguments.values())):
                 return self._trace_empty(call, signature, run)
             # Lowered first, since a write destroys the values that it reads.
             nodes = LOWERINGS[signature.name](call)
@@ -232,7 +224,7 @@ class _Recorder(PlainDispatchMode):
         result = run()
         if signature.name == "cat":
             self._store(call, result, LOWERINGS["cat"](call), False, [])
-        elif not signature.written and any(tensor.numel() for tensor in _tensors_in(result)):
+        elif not signature.written and any(tensor.numel() for tensor in tensors_in([result])):
             if signature.name.startswith(("index_", "scatter", "masked_scatter")):
                 self._store(call, result, call.node("self"), False, [])
             elif signature.name not in ("mm", "mv", "bmm"):
@@ -242,7 +234,7 @@ class _Recorder(PlainDispatchMode):
     def _give_up(self, reason: str, targets: list[Tensor], run: Callable[[], Any]) -> Any:
         """Mark the results as unknown, which matters only if an output needs them."""
         result = run()
-        tensors = list(_tensors_in(result))
+        tensors = list(tensors_in([result]))
         if not tensors or any(tensor.layout != torch.strided for tensor in tensors):
             self.refusal = self.refusal or reason
             return result
@@ -254,7 +246,7 @@ class _Recorder(PlainDispatchMode):
 
     def _store(self, call: Call, result: Any, nodes: Any, in_place: bool, old: list[Node]) -> None:
         nodes = nodes if isinstance(nodes, Sequence) else [nodes]
-        for tensor, node in zip(_tensors_in(result), nodes, strict=False):
+        for tensor, node in zip(tensors_in([result]), nodes, strict=False):
             if node is None or not tensor.numel():
                 continue
             if tensor.is_complex() and node.size == 2 * tensor.numel():
