@@ -12,7 +12,7 @@ from torch import Tensor
 from inference.nested import tensors_in
 from inference.program.density import DensityRun
 from inference.program.inspection import Inspection
-from inference.program.repairs import NARROW, RepairMode
+from inference.program.repair_mode import NARROW, RepairMode
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,18 @@
 """Follow which tensors depend on latents, and refuse the ways of losing that link."""
 
-import sys
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from inference.nested import tensors_in
+from inference.program.callers import calling_frame, is_user_code, module_of
 from inference.program.errors import ModelError, at_index, first_index
 
 CONTINUOUS, DISCRETE, PARAMETER, NEGATIVE_DATA, DETACHED_ALIAS = 1, 2, 4, 8, 16
 REPORTED = 32  # shares memory with the value of a site
 LATENT = CONTINUOUS | DISCRETE
 
-_LIBRARIES = ("torch", "pyro", "gpytorch", "linear_operator", "inference")
-_PLUMBING = ("torch.overrides", "torch.functional", "torch._tensor")
 _TO_NUMBER = {"item", "__float__", "__complex__"}
 _TO_ARRAY = {"tolist", "numpy", "__array__", "__dlpack__"}
 _TO_BRANCH = {"__bool__", "__int__", "__index__", "item", "equal", "allclose", "is_nonzero"}
@@ -30,28 +27,6 @@ _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itr
 def writes_in_place(name: str) -> bool:
     """Whether the torch function called `name` changes its first argument."""
     return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-
-
-def calling_frame() -> FrameType:
-    """The frame that called the torch function now being intercepted."""
-    frame = sys._getframe(1)
-    while frame.f_code.co_name != "__torch_function__" and frame.f_back:
-        frame = frame.f_back
-    while frame.f_back and (
-        frame.f_code.co_name == "__torch_function__" or module_of(frame) in _PLUMBING
-    ):
-        frame = frame.f_back
-    return frame
-
-
-def module_of(frame: FrameType) -> str:
-    """Name of the module whose code runs in `frame`."""
-    return frame.f_globals.get("__name__", "")
-
-
-def is_user_code(frame: FrameType) -> bool:
-    """Whether `frame` belongs to the model rather than to a library beneath it."""
-    return module_of(frame).partition(".")[0] not in _LIBRARIES
 
 
 def _refuse(problem: str) -> ModelError:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from inference.program.arguments import prepare_arguments
 from inference.program.captured import Widened, widen_captured
-from inference.program.density import DensityRun, EnumeratedRun, LikelihoodRun, ValuesRun
+from inference.program.density import DensityRun, LikelihoodRun, ValuesRun
 from inference.program.elimination import Elimination, finite
+from inference.program.enumerated import EnumeratedRun
 from inference.program.errors import ModelError, UnseenSite, check_names, is_rejection
 from inference.program.inspection import Inspection, inspect_model
 from inference.program.inverse import InverseRun

@@ -15,7 +15,8 @@ from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 from inference.program.dependence import CONTINUOUS, DISCRETE, PARAMETER
 from inference.program.errors import ModelError
 from inference.program.mixtures import allow_partial_support
-from inference.program.repairs import RepairMode, Repairs, observed_tensor
+from inference.program.repair_mode import RepairMode
+from inference.program.repairs import Repairs, observed_tensor
 from inference.program.scopes import model_scope
 from inference.program.sites import Message, is_plate, kind_of, scorable_value
 

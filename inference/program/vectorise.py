@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributions import Beta, Dirichlet
 from torch.overrides import TorchFunctionMode
 
-from inference.program.dependence import calling_frame, module_of
+from inference.program.callers import calling_frame, module_of
 from inference.program.errors import ModelError
 from inference.program.sites import unwrap
 

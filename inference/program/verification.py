@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.distributions.utils import lazy_property
 
-from inference.program.density import DensityRun, EnumeratedRun
+from inference.program.density import DensityRun
 from inference.program.elimination import Elimination, evaluate
+from inference.program.enumerated import EnumeratedRun
 from inference.program.errors import ModelError, is_rejection
 from inference.program.inspection import Inspection
 from inference.program.sites import Message, Site, entry_mask, unwrap

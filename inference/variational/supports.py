@@ -23,7 +23,7 @@ from torch.distributions.transforms import IndependentTransform
 from inference.program import Inspection, seeded
 from inference.program.arguments import map_arguments
 from inference.program.dependence import LATENT
-from inference.program.repairs import RepairMode
+from inference.program.repair_mode import RepairMode
 from inference.program.run import Run
 from inference.program.sites import is_plate, unwrap
 from inference.program.transforms import base_support, bijection, unconstrained_shape

@@ -11,7 +11,7 @@ from pyro.poutine.mask_messenger import MaskMessenger
 from pyro.poutine.runtime import _ENUM_ALLOCATOR, _PYRO_STACK, get_plates
 from torch import Tensor
 
-from inference.program.density import EnumeratedRun
+from inference.program.enumerated import EnumeratedRun
 from inference.program.run import Run
 from pyro_models.rv.particles import (
     note_plain_run,
