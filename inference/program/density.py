@@ -10,7 +10,7 @@ from torch.distributions.transforms import identity_transform
 from inference.program.errors import ModelError, UnseenSite
 from inference.program.inspection import Inspection
 from inference.program.run import Run
-from inference.program.sites import Message, Site, value_shape, weigh
+from inference.program.sites import Message, Site, masked, value_shape, weigh
 from inference.program.transforms import bijection
 
 _FIXED_SITES = (
@@ -111,7 +111,7 @@ class LikelihoodRun(ValuesRun):
 
     def unscaled(self, msg: Message) -> Tensor:
         """The masked log-probability of an observed site."""
-        return weigh({"scale": 1.0, "mask": msg["mask"]}, self.log_prob(msg))
+        return masked(self.log_prob(msg), msg)
 
 
 class DensityRun(ValuesRun):

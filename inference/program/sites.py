@@ -164,3 +164,8 @@ def weigh(msg: Message, log_prob: Tensor) -> Tensor:
     if not is_identically_one(scale):
         log_prob = log_prob * scale
     return log_prob if mask is None or mask is True else torch.where(mask, log_prob, 0.0)
+
+
+def masked(values: Tensor, msg: Message) -> Tensor:
+    """`values` under the site's mask, without its scale."""
+    return weigh({"scale": 1.0, "mask": msg["mask"]}, values)

@@ -13,7 +13,7 @@ from inference.program import Inspection, ModelError, Site, is_rejection, map_dr
 from inference.program.checks import check_observed_shape
 from inference.program.errors import UnseenSite
 from inference.program.run import Run
-from inference.program.sites import Message, name_axes, value_shape, weigh
+from inference.program.sites import Message, masked, name_axes, value_shape
 from inference.program.vectorise import draw
 from inference.results.memory import check_memory
 
@@ -86,8 +86,7 @@ class _ForwardRun(Run):
             if site.name in self.redrawn:
                 self.log_probs[site.name] = msg["fn"].log_prob(value)
             else:
-                unscaled = {"scale": 1.0, "mask": msg["mask"]}
-                self.log_probs[site.name] = weigh(unscaled, self.log_prob(msg))
+                self.log_probs[site.name] = masked(self.log_prob(msg), msg)
 
     def factor(self, msg: Message) -> None:
         self.values.setdefault(msg["name"], msg["value"])

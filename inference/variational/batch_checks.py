@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from inference.program import ModelError, Repairs
+from inference.program.sites import masked
 from inference.variational.batches import CHECKED_ROWS, Data, Loaded, Slices
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch, with_rows
@@ -19,7 +20,6 @@ from inference.variational.sites import (
     is_deterministic,
     latents,
     log_prob,
-    masked,
     record,
 )
 

@@ -11,6 +11,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from inference.program import ModelError, seeded
+from inference.program.sites import masked
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch
 from inference.variational.sites import (
@@ -19,7 +20,6 @@ from inference.variational.sites import (
     is_deterministic,
     latents,
     log_prob,
-    masked,
     record,
 )
 from inference.variational.summing import Enumerate, sum_out

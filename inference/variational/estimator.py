@@ -7,6 +7,7 @@ from pyro.distributions import MaskedDistribution
 from torch import Tensor
 from torch.distributions import kl_divergence
 
+from inference.program.sites import masked
 from inference.variational.sites import (
     Site,
     Sites,
@@ -14,7 +15,6 @@ from inference.variational.sites import (
     is_deterministic,
     is_point_mass,
     log_prob,
-    masked,
 )
 
 BASELINE_DECAY = 0.9

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.distributions import TransformedDistribution, constraints
 
 from inference.program import ModelError, elbo_scope
-from inference.program.sites import unwrap
+from inference.program.sites import masked, unwrap
 from inference.variational.elbo import ELBO, Loss
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch
-from inference.variational.sites import SetValues, Site, frame_of, log_prob, masked
+from inference.variational.sites import SetValues, Site, frame_of, log_prob
 from inference.variational.supports import has_moving_support, support_of
 from inference.variational.unread import unread_draws
 from inference.variational.weights import (

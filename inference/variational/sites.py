@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Independent
 
 from inference.program import ModelError
-from inference.program.sites import is_plate, weigh
+from inference.program.sites import is_plate
 from inference.program.sites import unwrap as unwrap_distribution
 from inference.program.transforms import bijection, unconstrained_shape
 
@@ -130,8 +130,3 @@ def frame_of(site: Site, plate: str) -> Any:
 def log_prob(site: Site) -> Tensor:
     """The site's log density for each batch entry, before masking and scaling."""
     return site["fn"].log_prob(site["value"], *site["args"], **site["kwargs"])
-
-
-def masked(values: Tensor, site: Site) -> Tensor:
-    """``values`` under the site's mask, without its scale."""
-    return weigh({"scale": 1.0, "mask": site["mask"]}, values)

@@ -5,8 +5,9 @@ from pyro.poutine.enum_messenger import EnumMessenger
 from torch import Tensor
 
 from inference.program.elimination import Elimination, Factor, Variable
+from inference.program.sites import masked
 from inference.variational.pair import Pair
-from inference.variational.sites import Recorder, Site, is_deterministic, log_prob, masked
+from inference.variational.sites import Recorder, Site, is_deterministic, log_prob
 
 # A site, and its log density for each batch entry: masked, but not scaled.
 Density = tuple[Site, Tensor]

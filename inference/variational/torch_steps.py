@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from inference.program import ModelError, is_rejection
+from inference.program.sites import masked
 from inference.variational.distributed import Team
 from inference.variational.elbo import Loss
 from inference.variational.fitted import Fit
@@ -16,7 +17,7 @@ from inference.variational.optimizers import Optimizer
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch
 from inference.variational.schedule import Controls, Iterates
-from inference.variational.sites import is_deterministic, log_prob, masked
+from inference.variational.sites import is_deterministic, log_prob
 from inference.variational.stream import BatchStream
 
 AVERAGE_EVERY = 5  # neighbouring iterates are too alike to be worth adding

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from inference.program.sites import masked
 from inference.variational.enumeration import Enumeration
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch
@@ -19,7 +20,6 @@ from inference.variational.sites import (
     is_point_mass,
     latents,
     log_prob,
-    masked,
     record,
 )
 from inference.variational.summing import Density, Enumerate, sum_out

@@ -52,9 +52,9 @@ class Call:
         """The first argument."""
         return next(iter(self.arguments.values()))
 
-    def axes(self, name: str = "dim") -> list[int]:
-        """The named dimensions of the first argument as negative axes; none means all."""
-        rank, dims = max(self.subject.dim(), 1), self[name]
+    def axes(self) -> list[int]:
+        """The `dim` of the first argument as negative axes; none means all."""
+        rank, dims = max(self.subject.dim(), 1), self["dim"]
         dims = [dims] if isinstance(dims, int) else dims or range(rank)
         return [dim % rank - rank for dim in dims]
 
