@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint
+.PHONY: install docs demo test lint
 
 install: $(INSTALLED)
 
@@ -14,6 +14,9 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 # The models are small: more threads gain nothing, and spin on a busy machine.
 demo: install
 	OMP_NUM_THREADS=1 $(BIN)/python examples/demo.py
+
+docs: install
+	$(BIN)/python docs/build_reference.py
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2

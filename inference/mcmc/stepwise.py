@@ -28,17 +28,26 @@ if TYPE_CHECKING:
 
 
 class State(NamedTuple):
-    """Where a chain is. Replace `values` to move it, as in a Gibbs sweep."""
+    """Where a chain is. Replace `values` to move it, as in a Gibbs sweep.
 
-    values: dict[str, Tensor]  # on their natural scale
-    log_prob: float  # of the target at `values`
+    Attributes:
+        values: Float64 tensors by name, on their natural scale.
+        log_prob: The target at `values`.
+        random: The state of the chain's random stream.
+    """
+
+    values: dict[str, Tensor]
+    log_prob: float
     random: np.ndarray
 
 
 class Info(NamedTuple):
-    """What one transition did; the names are those of ArviZ's `sample_stats`."""
+    """What one transition did; the names are those of ArviZ's `sample_stats`.
 
-    lp: float  # includes the log-Jacobian of the constraints
+    Unlike a state's `log_prob`, `lp` includes the log-Jacobian of the constraints.
+    """
+
+    lp: float
     energy: float
     energy_error: float
     acceptance_rate: float
@@ -132,6 +141,7 @@ class NUTS:
         constraints: The support of each value that is not real.
         warmup: How many first steps tune the kernel; their draws must be dropped. By default 0
             with a `step_size` and 200 without.
+        target_accept, max_depth: As for `sample`.
 
     Example:
         >>> kernel = NUTS(lambda x: -x.sum(), step_size=0.5, constraints={"x": positive})

@@ -26,10 +26,12 @@ class Prediction(NamedTuple):
 
     @property
     def variance(self) -> Tensor:
+        """``Var(y)``, the sum of the noise's part and the model's."""
         return self.noise_variance + self.model_variance
 
     @property
     def stddev(self) -> Tensor:
+        """The square root of ``variance``."""
         return self.variance.sqrt()
 
 
@@ -48,6 +50,7 @@ class ClassPrediction(NamedTuple):
 
     @property
     def entropy(self) -> Tensor:
+        """The entropy of ``probs``, the sum of the noise's part and the model's."""
         return self.noise_entropy + self.model_entropy
 
 

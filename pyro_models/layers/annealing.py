@@ -34,6 +34,7 @@ class KLAnnealing:
         return {"taken": self.taken}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
+        """Go on from what ``state_dict`` returned."""
         self.taken = state["taken"]
         self._set_weights()
 

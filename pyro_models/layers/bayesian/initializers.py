@@ -31,11 +31,19 @@ class Initializer:
 
 
 class TrainableDeterministic(Initializer):
-    """A point mass, so the fit is a MAP estimate. The KL term is minus the log prior."""
+    """A point mass, so the fit is a MAP estimate. The KL term is minus the log prior.
+
+    ``loc`` is its start, as for :class:`TrainableNormal`.
+    """
 
 
 class TrainableNormal(Initializer):
-    """A factorised normal whose standard deviations all start at ``scale``."""
+    """A factorised normal whose standard deviations all start at ``scale``.
+
+    Args:
+        loc: Where the means start: a number, a tensor or a function of ``torch.nn.init``. By
+            default, where the weights of the ``torch.nn`` layer would.
+    """
 
     def __init__(self, loc: Start = None, scale: float = 0.01) -> None:
         if not 0 < scale < math.inf:

@@ -16,12 +16,12 @@ class _Linear(nn.Linear):
 
 
 class LinearReparameterization(Reparameterization, _Linear):
-    """``nn.Linear`` with one draw of its weights for the whole batch."""
+    """``nn.Linear`` with one draw of its weights for the whole batch (Blundell et al. 2015)."""
 
 
 class LinearFlipout(Flipout, _Linear):
-    """``nn.Linear`` whose rows get uncorrelated weights while it trains."""
+    """``nn.Linear`` whose rows get uncorrelated weights while it trains (Wen et al. 2018)."""
 
 
 class LinearLocalReparameterization(LocalReparameterization, _Linear):
-    """``nn.Linear`` that draws each row's output, and not the weights, while it trains."""
+    """``nn.Linear`` that trains by drawing each row's output, not weights (Kingma et al. 2015)."""

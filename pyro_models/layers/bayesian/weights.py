@@ -19,7 +19,7 @@ from pyro_models.layers.bayesian.priors import Prior, own_prior
 
 
 class RandomWeights(BayesianLayer):
-    """Comes before a ``torch.nn`` layer among a class's bases, and takes that layer's arguments.
+    """A ``torch.nn`` layer, the twin, with random weights. It keeps its arguments and shapes.
 
     The twin's ``weight`` and ``bias`` are the means of a factorised normal posterior, and
     ``weight_log_scale`` and ``bias_log_scale`` are the logs of its standard deviations. Under
@@ -27,8 +27,11 @@ class RandomWeights(BayesianLayer):
 
     Args:
         weight_prior, bias_prior: A prior of this package or any distribution; N(0, 1) by default.
-        weight_initializer, bias_initializer: Where the posterior starts.
+        weight_initializer, bias_initializer: Where the posterior starts; by default
+            ``TrainableNormal()``.
     """
+
+    # A subclass lists this class before the twin among its bases.
 
     weight: Tensor
     _bounded = False
