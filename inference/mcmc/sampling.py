@@ -12,7 +12,6 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from tqdm.auto import tqdm
 
 from inference.files import check_writable
 from inference.mcmc.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
@@ -25,7 +24,9 @@ from inference.mcmc.starts import Values, check_points, log_densities, starting_
 from inference.mcmc.state import Run, Settings, check_count
 from inference.mcmc.threads import Job, Outcome, run_here
 from inference.program import ModelError, Potential
+from inference.progress import tqdm
 from inference.results import check_labels, to_arviz
+from inference.results.categories import categorical_arguments, categories_of, check_label_order
 
 _LONG_RUN_REPORTS = 40  # of progress; native chains give about twenty a second
 _DEFAULTS = {"warmup": 1000, "chains": 4, "target_accept": 0.8, "max_depth": 10, "seed": None}
@@ -95,6 +96,8 @@ def sample(
     if not potential.size and not potential.discrete_sites:
         raise ModelError("The model has no latent site, so there is nothing to sample.")
     check_labels(potential.sites, coords, dims)
+    categories = categories_of(categorical_arguments(model, args, kwargs))
+    check_label_order(categories, coords)
 
     if resume is None:
         output = Output(potential, keep, log_likelihood, chains * draws)
@@ -134,6 +137,7 @@ def sample(
         dims=dims,
         attrs=attributes,
         params=potential.params,
+        categories=categories,
     )
 
     # A site that is not kept is judged by its unconstrained draws.

@@ -24,6 +24,7 @@ def to_arviz(
     attrs: Mapping[str, Any] | None = None,
     params: Mapping[str, Any] | None = None,
     module_state: Mapping[str, Any] | None = None,
+    categories: Mapping[str, Sequence[Any]] | None = None,
 ) -> Any:
     """An `InferenceData` on ArviZ 0.x and a `DataTree` on 1.x. Arrays are not copied.
 
@@ -36,6 +37,7 @@ def to_arviz(
         attrs: Attributes of each group with draws. Booleans are stored as integers.
         params: Constrained values of `pyro.param`s, for `predict` and `log_likelihood`.
         module_state: Likewise, the other weights and buffers of the model's modules.
+        categories: Likewise, what the codes of each categorical argument stood for.
     """
     arviz, xarray = collector.load("arviz"), collector.load("xarray")
     sites, coords, dims = sites or {}, coords or {}, dims or {}
@@ -49,6 +51,8 @@ def to_arviz(
     observed = [name for name, site in sites.items() if site.kind == "observed"]
     if observed:
         attributes["observed_sites"] = "\n".join(observed)
+    if categories:
+        attributes["categories"] = json.dumps(categories)
     datasets: dict[str, Any] = {}
     learned = {_PARAMS: params or {}, MODULE_STATE: module_state or {}}
     numbered = {

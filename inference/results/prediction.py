@@ -1,5 +1,6 @@
 """Prior and posterior predictions, and the pointwise log-likelihood."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,12 @@ from inference.program import (
     inspect_model,
     prepare_arguments,
     seeded,
+)
+from inference.results.categories import (
+    categorical_arguments,
+    categories_of,
+    check_codes,
+    check_label_order,
 )
 from inference.results.export import MODULE_STATE, read_group, stored_params, to_arviz
 from inference.results.module_state import lent
@@ -41,6 +48,7 @@ def prior_predictive(
     """
     if isinstance(draws, bool) or not isinstance(draws, int | np.integer) or draws < 1:
         raise ModelError(f"draws must be a positive whole number, not {draws!r}.")
+    check_label_order(categories_of(categorical_arguments(model, args, kwargs)), coords)
     with PYRO_LOCK, evaluation_mode(model), seeded(seed):
         inspection = _inspect(model, args, kwargs, torch.float64, check_data=False)
         redrawn = [n for n in inspection.names("observed") if not inspection.sites[n].pinned]
@@ -79,6 +87,7 @@ def predict(
         and resampled sites, each of shape (chain, draw, *site shape).
     """
     posterior = _Posterior(post, resample)
+    posterior.check_categories(categorical_arguments(model, args, kwargs), coords)
     with PYRO_LOCK, lent(posterior.module_state, model), evaluation_mode(model), seeded(seed):
         inspection = posterior.inspect(model, args, kwargs, check_data=False)
         latents = posterior.latents(inspection, also_fresh=posterior.observed)
@@ -119,6 +128,7 @@ def log_likelihood(
         site has shape (chain, draw, *batch shape), or (chain, draw, unmasked entries).
     """
     posterior = _Posterior(post, resample)
+    posterior.check_categories(categorical_arguments(model, args, kwargs), coords)
     with PYRO_LOCK, lent(posterior.module_state, model), evaluation_mode(model), seeded(seed):
         inspection = posterior.inspect(model, args, kwargs, check_data=True)
         for name in inspection.names("latent"):
@@ -147,6 +157,7 @@ def log_likelihood(
         dims=dims,
         params=posterior.params,
         module_state=posterior.module_state,
+        categories=posterior.categories,
     )
 
 
@@ -220,12 +231,25 @@ class _Posterior:
             raise ModelError("The posterior holds no draws.")
         self.draws = self.dataset.data_vars
         self.resample = _as_names(resample)
+        self.categories = json.loads(dataset.attrs.get("categories", "{}"))
         self.observed = set(dataset.attrs.get("observed_sites", "").splitlines())
         self.observed.update(self.data.data_vars if self.data is not None else ())
         self.params = {n: value for n, value in self.params.items() if n not in self.resample}
         dtypes = {str(item.dtype) for item in (*self.draws.values(), *self.params.values())}
         single = any("float32" in d for d in dtypes) and not any("float64" in d for d in dtypes)
         self.dtype = torch.float32 if single else torch.float64
+
+    def check_categories(
+        self, columns: Mapping[str, Any], coords: Mapping[str, Any] | None
+    ) -> None:
+        """Codes keep their meaning, unless they number an axis whose effects are drawn afresh."""
+        check_label_order(categories_of(columns), coords)
+        axes = {
+            dim for name in self.resample if name in self.draws for dim in self.draws[name].dims
+        }
+        fresh = {self.dataset.sizes[dim] for dim in axes - {"chain", "draw"}}
+        held = {place: old for place, old in self.categories.items() if len(old) not in fresh}
+        check_codes(columns, held)
 
     def inspect(
         self,
@@ -270,7 +294,8 @@ class _Posterior:
                 raise ModelError(
                     f"Site {name!r} has shape {shape} with these arguments, but {array.shape[2:]} "
                     f"in the result. For new groups or rows, pass resample=[{name!r}] to draw "
-                    "fresh values."
+                    "fresh values. For some of the training groups, keep their plate at its full "
+                    "size: make the number of groups an argument of the model."
                 )
             latents[name] = array.reshape(self.shape[0] * self.shape[1], *shape)
         return latents

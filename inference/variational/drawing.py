@@ -20,8 +20,14 @@ from inference.variational.sites import SetValues, Sites, frame_of, latents, rec
 
 
 def draw_posterior(
-    pair: Pair, batch: Batch, draws: int, keep: Sequence[str] | None, seed: int | None
+    pair: Pair,
+    batch: Batch,
+    draws: int,
+    keep: Sequence[str] | None,
+    seed: int | None,
+    **labels: Any,
 ) -> Any:
+    """An ArviZ result; `labels` are the `coords`, `dims` and `categories` of `to_arviz`."""
     with pair.evaluating(), torch.no_grad(), explaining_rounding(pair):
         with seeded(0):  # a guide that has just been loaded draws more numbers here
             prepare_trained(pair, batch)
@@ -57,6 +63,7 @@ def draw_posterior(
         attrs={"method": "variational"},
         params=pair.parameters.constrained(),
         module_state=module_state,
+        **labels,
     )
 
 

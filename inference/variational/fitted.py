@@ -12,6 +12,12 @@ import torch
 from torch import Tensor
 
 from inference.program import PYRO_LOCK
+from inference.results.categories import (
+    Categories,
+    categorical_arguments,
+    check_codes,
+    check_label_order,
+)
 from inference.variational.diagnosis import Diagnosis, Weights, diagnose
 from inference.variational.drawing import draw_posterior
 from inference.variational.pair import Pair
@@ -35,6 +41,7 @@ class Fit:
         self.validation_losses: np.ndarray = np.empty(0)
         self.backend = "torch"
         self._stopped_by_itself = False
+        self._categories: Categories = {}
         self._pair, self._binding, self._data = pair, binding, data
 
     def __repr__(self) -> str:
@@ -66,20 +73,34 @@ class Fit:
         keep: Sequence[str] | None = None,
         kwargs: Mapping[str, Any] | None = None,
         seed: int | None = None,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
     ) -> Any:
         """An ArviZ result with the latent and deterministic sites, each ``(1, draws, *shape)``.
 
         It carries :attr:`params`. New arguments run an amortised guide on new rows; with none,
-        those of the fit are used. ``keep`` names the sites to store.
+        those of the fit are used. ``keep`` names the sites to store, and ``coords`` and
+        ``dims`` label the axes as in ``inference.sample``.
         """
         if not isinstance(draws, int | np.integer) or draws < 1:
             raise ValueError(f"draws must be a positive integer; got {draws!r}.")
         if not args and kwargs is None:
             args, kwargs = self._own_arguments()
+        check_codes(categorical_arguments(self.model, args, kwargs), self._categories)
+        check_label_order(self._categories, coords)
         with PYRO_LOCK:
             batch = self._pair.arguments(args, kwargs)
             self._binding.check(batch)
-            return draw_posterior(copy.copy(self._pair), batch, draws, keep, seed)
+            return draw_posterior(
+                copy.copy(self._pair),
+                batch,
+                draws,
+                keep,
+                seed,
+                coords=coords,
+                dims=dims,
+                categories=self._categories,
+            )
 
     def diagnose(
         self,
@@ -139,6 +160,7 @@ def write_with_state(fit: Fit, path: str | os.PathLike, training: Any) -> None:
         "automatic_guide": pair.automatic_plan,
         "true_supports": pair.true_supports,
         "fixed_bounds": pair.fixed_bounds,
+        "categories": fit._categories,
         "row_checksums": fit._binding.checksums,
     }
     tensors = {name: torch.tensor(values) for name, values in series.items()}
@@ -169,6 +191,7 @@ def load(path: str | os.PathLike, model: Callable, guide: Callable | None = None
     fit = Fit(pair, RowBinding(notes["row_checksums"]))
     fit.backend = notes["backend"]
     fit._stopped_by_itself = notes.get("stopped_by_itself", False)
+    fit._categories = notes.get("categories", {})
     fit.losses = tensors[description["series"]["losses"]].numpy()
     fit.validation_losses = tensors[description["series"]["validation_losses"]].numpy()
     return fit

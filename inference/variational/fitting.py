@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from inference.program import PYRO_LOCK, ModelError, seeded
+from inference.results.categories import categorical_arguments, categories_of
 from inference.variational import batch_checks
 from inference.variational.adam import Adam
 from inference.variational.batches import (
@@ -120,6 +121,7 @@ def fit(
             validate = _make_validation(pair, data, loss, validation, bound)
         whole = None if batch_fn or isinstance(data, Loaded) else data.whole
         result = Fit(pair, RowBinding.to(whole) if bound and whole else RowBinding(), whole)
+        result._categories = categories_of(categorical_arguments(model, args, kwargs))
         custom = optimizer is not None or scheduler is not None
         settings = {
             "lr": lr,

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from inference.program import seeded
+from inference.progress import tqdm
 from inference.variational.adam import Adam
 from inference.variational.annealing import kl_weight
 from inference.variational.batches import Data, Loaded
