@@ -54,6 +54,11 @@ def evaluating(module: nn.Module, seed: int | None = None) -> Iterator[None]:
         yield
 
 
+def fingerprint(module: nn.Module) -> list[float]:
+    """A few numbers that change when the module is trained or loaded."""
+    return [weight.detach().cpu().double().sum().item() for weight in module.parameters()]
+
+
 def positive_integer(argument: str, value: Any) -> int:
     """A size that a constructor was given."""
     if not isinstance(value, Integral) or int(value) < 1:

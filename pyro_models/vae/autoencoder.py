@@ -1,7 +1,8 @@
 """The variational autoencoder of Kingma and Welling (2014)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import pyro
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 import inference
+from inference.variational import Fit
 from pyro_models.arrays import as_float_tensor, check_width, refuse_entries
-from pyro_models.modules import evaluating, register_parameter, register_parameters
+from pyro_models.modules import evaluating, fingerprint, register_parameter, register_parameters
 from pyro_models.vae.networks import Decoder, Encoder
 from pyro_models.vae.priors import code_flow, context_features, normal_parameters, split_prior
 
@@ -27,6 +29,7 @@ _GREY = (
 _LEAST_NOISE = 0.01
 _ELEMENTS_PER_CHUNK = 2**20
 _FLOW_PARTICLES = 100
+_CODE_DRAWS = 200
 
 
 class VariationalAutoencoder(nn.Module):
@@ -56,6 +59,7 @@ class VariationalAutoencoder(nn.Module):
     prior_loc: Tensor
     prior_scale: Tensor
     standardized: Tensor
+    _bypassed_encoder: list[float] | None = None  # its fingerprint, after another guide's fit
 
     def __init__(
         self,
@@ -124,12 +128,15 @@ class VariationalAutoencoder(nn.Module):
         with pyro.plate("data", posterior.batch_shape[0], dim=-1):
             return pyro.sample("z", posterior)
 
-    def fit(self, data: Any, *, binarize: bool = False, **options: Any) -> Any:
+    def fit(
+        self, data: Any, *, guide: Callable | None = None, binarize: bool = False, **options: Any
+    ) -> Any:
         """Train through ``inference.fit``, which takes ``options``, in batches of 128 by default.
 
         With ``binarize``, values in [0, 1] are the probabilities of pixels redrawn at each step.
         The first fit of a normal likelihood records each feature's mean and spread, so that the
-        networks see standardised data; results stay in the data's units.
+        networks see standardised data; results stay in the data's units. ``guide`` replaces
+        the encoder; pass the fit as ``posterior`` to the methods that need codes.
         """
         if isinstance(data, DataLoader):
             raise TypeError(
@@ -151,7 +158,11 @@ class VariationalAutoencoder(nn.Module):
             self.data_scale.copy_(spread.where(data.amax(0) > data.amin(0), 1.0))
             self.standardized.fill_(True)
         options.setdefault("batch_size", min(128, len(data)))
-        return inference.fit(self.model, self.guide, data, **options)
+        before = fingerprint(self.encoder)
+        fit = inference.fit(self.model, self.guide if guide is None else guide, data, **options)
+        trainable = any(weight.requires_grad for weight in self.encoder.parameters())
+        self._bypassed_encoder = before if guide not in (None, self.guide) and trainable else None
+        return fit
 
     @property
     def prior(self) -> Any:
@@ -164,10 +175,17 @@ class VariationalAutoencoder(nn.Module):
             base = dist.Normal(loc, scale, validate_args=False).to_event(1)
         return base if self.prior_flow is None else self.prior_flow.distribution(base)
 
-    def encode(self, x: Any) -> Any:
-        """``q(z | x)``: a distribution with batch ``(rows,)`` and event ``(latent_dim,)``."""
+    def encode(self, x: Any, posterior: Any = None) -> Any:
+        """``q(z | x)``: a distribution with batch ``(rows,)`` and event ``(latent_dim,)``.
+
+        It is the encoder's or, given ``posterior`` (a fit, or an ArviZ result for these rows), the
+        normal with the mean and spread of each code's draws.
+        """
         x = self._matrix(x)
         refuse_entries(x, ~x.isfinite(), "Drop or fill in missing values.")
+        if posterior is not None:
+            return self._normal_of_draws(x, posterior)
+        self._check_encoder()
         return self._encode(x)
 
     def decode(self, z: Any) -> Any:
@@ -188,16 +206,17 @@ class VariationalAutoencoder(nn.Module):
         scale = self.data_scale * (_LEAST_NOISE + self.log_noise.exp())
         return dist.Normal(loc, scale, validate_args=False).to_event(1)
 
-    def reconstruct(self, x: Any) -> Tensor:
+    def reconstruct(self, x: Any, posterior: Any = None) -> Tensor:
         """The mean of ``p(x | z)`` at the mean code of each row; shape ``(rows, input_dim)``.
 
-        With a posterior flow, the code is the encoder's mean passed through it.
+        With a posterior flow, the code is the encoder's mean passed through it. ``posterior`` is
+        as for :meth:`encode`.
         """
-        with evaluating(self):
-            posterior = self.encode(x)
-            if self.posterior_flow is None:
-                return self.decode(posterior.mean).mean
-            return self.decode(self.posterior_flow(posterior.base.mean, posterior.context)).mean
+        with self._as_fitted(posterior):
+            codes = self.encode(x, posterior)
+            if self.posterior_flow is None or posterior is not None:
+                return self.decode(codes.mean).mean
+            return self.decode(self.posterior_flow(codes.base.mean, codes.context)).mean
 
     def sample(self, n: int, *, mean: bool = False, seed: int | None = None) -> Tensor:
         """``n`` new rows, ``(n, input_dim)``; with ``mean``, their means given the drawn codes."""
@@ -219,22 +238,58 @@ class VariationalAutoencoder(nn.Module):
         z = posterior.rsample([_checked_particles(particles)])
         return (posterior.log_prob(z) - self.prior.log_prob(z)).mean(0)
 
-    def log_likelihood(self, x: Any, particles: int = 1000, *, seed: int | None = None) -> Tensor:
+    def log_likelihood(
+        self, x: Any, particles: int = 1000, *, posterior: Any = None, seed: int | None = None
+    ) -> Tensor:
         """``log p(x)`` of each row, estimated as ``log mean_k p(x, z_k) / q(z_k | x)``.
 
         A lower bound in expectation, which tightens with ``particles`` (Burda, Grosse and
-        Salakhutdinov 2016). Rows and particles are taken in chunks, so memory stays flat.
+        Salakhutdinov 2016). Rows and particles are taken in chunks, so memory stays flat. The
+        proposal ``q`` is ``encode(x, posterior)``.
         """
         x = self._observations(x)
         per_chunk = max(_ELEMENTS_PER_CHUNK // max(self.input_dim, self.latent_dim, 256), 1)
         draws = min(_checked_particles(particles), per_chunk)
         chunks = [min(draws, particles - start) for start in range(0, particles, draws)]
-        with evaluating(self, seed):
-            sums = [self._log_weight_sum(rows, chunks) for rows in x.split(per_chunk // draws)]
+        size = per_chunk // draws
+        with self._as_fitted(posterior, seed):
+            if posterior is None:
+                self._check_encoder()
+                proposals = map(self._encode, x.split(size))
+            else:
+                codes = self.encode(x, posterior)
+                proposals = map(_normal, codes.mean.split(size), codes.stddev.split(size))
+            parts = zip(x.split(size), proposals, strict=True)
+            sums = [self._log_weight_sum(rows, proposal, chunks) for rows, proposal in parts]
         return torch.cat(sums) - math.log(particles)
 
-    def _log_weight_sum(self, x: Tensor, chunks: list[int]) -> Tensor:
-        posterior = self._encode(x)
+    def _check_encoder(self) -> None:
+        if self._bypassed_encoder and self._bypassed_encoder == fingerprint(self.encoder):
+            raise ValueError(
+                "The last fit used another guide, and did not train the encoder. Pass that fit "
+                "as posterior to encode, reconstruct or log_likelihood."
+            )
+
+    @contextmanager
+    def _as_fitted(self, posterior: Any, seed: int | None = None) -> Iterator[None]:
+        """A fit's scope brings back its own decoder, whatever was trained since."""
+        is_fit = isinstance(posterior, Fit)
+        with evaluating(self, seed), posterior.scope() if is_fit else nullcontext():
+            yield
+
+    def _normal_of_draws(self, x: Tensor, posterior: Any) -> Any:
+        if isinstance(posterior, Fit):
+            posterior = posterior.sample(x, draws=_CODE_DRAWS, keep=["z"], seed=0)
+        draws, shape = getattr(posterior, "posterior", {}), (len(x), self.latent_dim)
+        if "z" not in draws or draws["z"].shape[2:] != shape:
+            raise ValueError(
+                f"posterior must be a fit, or an ArviZ result whose site 'z' has shape {shape}."
+            )
+        z = as_float_tensor(draws["z"].values, self.prior_loc).flatten(0, 1)
+        # A point estimate has no spread.
+        return _normal(z.mean(0), z.std(0, correction=0).clamp(min=torch.finfo(z.dtype).eps))
+
+    def _log_weight_sum(self, x: Tensor, posterior: Any, chunks: list[int]) -> Tensor:
         total = x.new_full([len(x)], -math.inf)
         for draws in chunks:
             z = posterior.rsample([draws])  # a flow scores such a draw without its inverse
@@ -251,7 +306,7 @@ class VariationalAutoencoder(nn.Module):
                 f"The encoder must return a mean and a log variance, each of shape {shape}."
             )
         mean, log_variance, *extra = output
-        base = dist.Normal(mean, (0.5 * log_variance).exp(), validate_args=False).to_event(1)
+        base = _normal(mean, (0.5 * log_variance).exp())
         if self.posterior_flow is None:
             return base
         context = extra[0] if extra else None
@@ -281,6 +336,10 @@ class VariationalAutoencoder(nn.Module):
             refuse_entries(x, ~x.isfinite(), "Drop or fill in missing values.")
             refuse_entries(x, residue != 0, _GREY)
         return x
+
+
+def _normal(loc: Tensor, scale: Tensor) -> Any:
+    return dist.Normal(loc, scale, validate_args=False).to_event(1)
 
 
 def _binarized(x: Tensor) -> Tensor:
