@@ -14,11 +14,8 @@ from torch.distributions import Transform
 from inference.program import ModelError
 from inference.program.sites import is_plate
 from inference.variational.adapters import is_discrete_latent, without_discrete
-from inference.variational.guides import (
-    covered_sites,
-    smallest_sites,
-    starting_value,
-)
+from inference.variational.automatic import smallest_sites, starting_value
+from inference.variational.guides import covered_sites
 from inference.variational.joint_normal import MovingJointNormal, to_cholesky
 from inference.variational.sites import is_point_mass
 from inference.variational.supports import (

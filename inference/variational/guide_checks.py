@@ -4,34 +4,24 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-import torch
 from pyro.distributions.util import broadcast_shape
 from pyro.infer.autoguide import AutoDelta, AutoGuide, AutoGuideList, AutoNormal
 from torch import Tensor
-from torch.distributions import TransformedDistribution, constraints
 
 from inference.program import ModelError, check_names
-from inference.program.dependence import DISCRETE
 from inference.program.sites import value_shape
-from inference.variational.guides import covered_sites
-from inference.variational.joint_normal import follows_bounds
+from inference.variational.guides import covered_sites, single_guides
 from inference.variational.sites import (
     Recorder,
     Site,
     Sites,
-    base_of,
     frame_of,
     is_point_mass,
     latents,
-    runs_model,
 )
-from inference.variational.structure import check_same_bounds
+from inference.variational.support_checks import check_bounds, check_support, check_true_support
 from inference.variational.supports import (
-    bounds,
-    has_moving_support,
     overstates_support,
-    support_of,
-    true_support,
 )
 
 if TYPE_CHECKING:
@@ -50,57 +40,18 @@ def check_sites(pair: "Pair", prior: Sites, guide_run: Recorder) -> None:
     if not pair.inspection.branches:
         check_names(drawn, prior, "the guide")
     covered = {name for guide in pair.autoguides for name in covered_sites(guide)}
-    _check_bounds(pair, prior, drawn)
+    check_bounds(pair, prior, drawn)
     for name in filter(prior.__contains__, drawn):
         guide_site, model_site = drawn[name], prior[name]
         if model_site["is_observed"]:
             raise ModelError(f"The guide draws {name!r}, which the model observes. Remove it.")
         _check_shape(guide_site, model_site)
         if name not in covered and "prior" not in guide_site["infer"]:
-            _check_true_support(guide_site, model_site, name in pair.moving | pair.bounded_by_row)
+            check_true_support(
+                guide_site, model_site, name in pair.bounds.moving | pair.bounds.by_row
+            )
         if not overstates_support(model_site["fn"]):
-            _check_support(guide_site, model_site)
-
-
-def fixed_sites(guides: list[AutoGuide]) -> Sites:
-    """The priors whose supports the autoguides took from their first run, once and for all."""
-    fixed = (guide for guide in _parts(guides) if not follows_bounds(guide))
-    return {name: site for guide in fixed for name, site in covered_sites(guide).items()}
-
-
-def _check_bounds(pair: "Pair", prior: Sites, drawn: Sites) -> None:
-    """Refuse bounds that an autoguide would not follow."""
-    fixed = fixed_sites(pair.autoguides)
-    following = {name for name, site in drawn.items() if "prior" in site["infer"]}
-    # As one of several, a guide cannot see the others' draws.
-    blind = set() if runs_model(pair.given_guide) else set(following)
-    for guide in filter(follows_bounds, pair.autoguides):
-        following |= (own := covered_sites(guide).keys())
-        blind |= set() if drawn.keys() <= own else own
-    for name in filter({*fixed, *following}.__contains__, prior):
-        if pair.bound_sources.get(name, 0) & DISCRETE:
-            raise ModelError(
-                f"The bounds of site {name!r} depend on a discrete latent, which an autoguide "
-                "cannot follow. Sample it between fixed bounds, and shift or scale the draw."
-            )
-        if (name in fixed or name in blind) and name in pair.moving:
-            raise ModelError(
-                f"The bounds of site {name!r} depend on other latents or parameters, but the "
-                "autoguide would not follow them. Use guide=None, or AutoNormalMessenger for the "
-                "whole model."
-            )
-        if name in fixed and name in pair.bounded_by_row:
-            raise ModelError(
-                f"The bounds of site {name!r} differ from row to row, but the autoguide would keep "
-                "those of its first batch. Use guide=None or AutoNormalMessenger."
-            )
-        if name in fixed and pair.true_supports and overstates_support(fixed[name]["fn"]):
-            raise ModelError(
-                f"Torch declares too wide a support for site {name!r}, and the guide has already "
-                "run with it. Pass a guide that has not been called yet."
-            )
-        if name in pair.fixed_bounds:
-            check_same_bounds(name, prior[name]["fn"], pair.fixed_bounds[name])
+            check_support(guide_site, model_site)
 
 
 def check_plates(model_run: Recorder, guide_run: Recorder) -> None:
@@ -161,7 +112,8 @@ def masks_to_share(pair: "Pair", model_run: Recorder, guide_run: Recorder) -> li
         if not isinstance(site["mask"], Tensor) or not guide_site or guide_site["mask"] is not None:
             continue
         holder = next(
-            (guide for guide in _parts(pair.autoguides) if name in covered_sites(guide)), None
+            (guide for guide in single_guides(pair.autoguides) if name in covered_sites(guide)),
+            None,
         )
         if isinstance(holder, AutoNormal):
             shared.append((name, f"{name}_unconstrained"))
@@ -172,10 +124,6 @@ def masks_to_share(pair: "Pair", model_run: Recorder, guide_run: Recorder) -> li
             )
         shared.append((name, name))
     return shared
-
-
-def _parts(guides: list[AutoGuide]) -> list[AutoGuide]:
-    return [guide for guide in guides if not isinstance(guide, AutoGuideList)]
 
 
 def _check_shape(guide_site: Site, model_site: Site) -> None:
@@ -189,45 +137,4 @@ def _check_shape(guide_site: Site, model_site: Site) -> None:
             f"The guide draws {model_site['name']!r} with shape {drawn}, but the model expects "
             f"{expected}. A parameter with one entry a row needs pyro.param(..., event_dim=...) "
             "inside the plate; an autoguide keeps the sizes of the data that it first saw."
-        )
-
-
-def _check_true_support(guide_site: Site, model_site: Site, moves: bool) -> None:
-    """Outside a support that torch overstates, the prior's formula goes on giving numbers."""
-    posterior, prior = guide_site["fn"], model_site["fn"]
-    if is_point_mass(posterior) or not overstates_support(prior):
-        return
-    try:
-        (low, high), (lowest, highest) = (bounds(true_support(fn)) for fn in (posterior, prior))
-    except NotImplementedError:  # no bijection to one of the supports
-        return
-    if moves:  # the two were drawn at different points, so only an open end shows a fault
-        low, high = low.where(low.isinf(), math.inf), high.where(high.isinf(), -math.inf)
-    if (
-        (low < lowest - 1e-5 * (1 + lowest.abs())) | (high > highest + 1e-5 * (1 + highest.abs()))
-    ).any():
-        raise ModelError(
-            f"The guide's {type(base_of(posterior)).__name__} can give {model_site['name']!r} "
-            f"values outside ({lowest.min():.4g}, {highest.max():.4g}), where its prior lies, so "
-            "the ELBO would be no bound. Transform the guide into that range, or use guide=None."
-        )
-
-
-def _check_support(guide_site: Site, model_site: Site) -> None:
-    posterior, prior = base_of(guide_site["fn"]), model_site["fn"]
-    # These report a wider support than they have.
-    if is_point_mass(posterior) or isinstance(posterior, TransformedDistribution):
-        return
-    inner, outer = support_of(posterior), support_of(prior)
-    if constraints.is_dependent(inner) or constraints.is_dependent(outer):
-        return
-    too_wide = outer.is_discrete and not inner.is_discrete
-    if inner is constraints.real or not has_moving_support(model_site):
-        low, high, lowest, highest = map(torch.as_tensor, (*bounds(inner), *bounds(outer)))
-        too_wide |= bool((low < lowest).any() or (high > highest).any())
-    if too_wide or (inner is constraints.real and outer.event_dim > 0):
-        raise ModelError(
-            f"The guide's {type(posterior).__name__} can give {model_site['name']!r} values that "
-            f"the model's {type(base_of(prior)).__name__} rules out, so the ELBO is minus "
-            f"infinity. Use a guide with support {outer}."
         )

@@ -14,7 +14,8 @@ from inference.variational.adam import Adam
 from inference.variational.batches import Data, Slices, Whole
 from inference.variational.rows import Batch
 from inference.variational.schedule import Controls
-from inference.variational.side_effects import Snapshot, buffers_restored, reaches_outside
+from inference.variational.side_effects import buffers_restored, reaches_outside
+from inference.variational.snapshot import Snapshot
 from inference.variational.torch_steps import TorchSteps
 
 # Beyond this many weights, torch's float32 matrix products outrun the compiled float64 ones.

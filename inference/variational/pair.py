@@ -6,20 +6,14 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.infer.autoguide import AutoDiscreteParallel, AutoGuide, AutoGuideList
+from pyro.infer.autoguide import AutoGuide, AutoGuideList
 
 from inference.program import Inspection, Repairs, evaluation_mode, inspect_model, prepare_arguments
-from inference.program.dependence import LATENT
 from inference.program.scopes import model_scope
-from inference.variational import adapters, guide_checks, structure, supports
-from inference.variational.guides import (
-    autoguides,
-    automatic_guide,
-    covered_sites,
-    messenger_guides,
-    plan_automatic_guide,
-)
-from inference.variational.joint_normal import MovingJointNormal
+from inference.variational import adapters, guide_checks, guide_setup, structure, supports
+from inference.variational.automatic import automatic_guide, plan_automatic_guide
+from inference.variational.bound_sources import study_bounds
+from inference.variational.guides import autoguides, covered_sites, messenger_guides
 from inference.variational.logarithms import log_parameters
 from inference.variational.parameters import Parameters
 from inference.variational.rows import Batch, Rows, declared_plates, resized_plates, with_rows
@@ -33,6 +27,7 @@ from inference.variational.sites import (
     runs_model,
     split_run,
 )
+from inference.variational.support_checks import fixed_sites
 
 
 class Pair:
@@ -154,24 +149,25 @@ class Pair:
             self.create_parameters(batch)
             with Feasible():
                 prior = record(with_rows(self.model, batch), *batch[:2])
-            to_follow = self._study_bounds(latents(prior.sites))
+            self.bounds = study_bounds(self.inspection, latents(prior.sites))
             if self.given_guide is None:
+                to_follow = self.bounds.can_change(self.arguments_vary)
                 self.use_automatic_guide(plan_automatic_guide(prior.sites, self.plate, to_follow))
             if self.true_supports is None:
                 priors = (site["fn"] for site in latents(prior.sites).values())
                 self.use_true_supports(any(map(supports.overstates_support, priors)))
-            self.guide = self._repaired_guide(batch, repairs)
+            self.guide = guide_setup.repaired_guide(self, batch, repairs)
         frames = (frame for site in prior.sites.values() for frame in site["cond_indep_stack"])
-        self._plate_sizes = {frame.name: frame.size for frame in frames if frame.size > 0}
+        self.plate_sizes = {frame.name: frame.size for frame in frames if frame.size > 0}
         self._chosen_by_model: set[str] = set()
         self.shared_masks: list[tuple[str, str]] = []
         self._known_sites: tuple | None = None
         with self.scope():
             self.create_parameters(batch)
-            self._adapt_messengers(batch, prior.sites, repairs)
+            guide_setup.adapt_messengers(self, batch, prior.sites, repairs)
             if not self.guide_runs_model:
                 self._chosen_by_model = self.plates_with_given_rows(batch)
-            self._prime_autoguides(batch, repairs)
+            guide_setup.prime_autoguides(self, batch, repairs)
             self._chosen_by_model &= self._plates_drawn_by_guide(batch)
             with torch.no_grad():
                 self._hold_model_to_guide()
@@ -191,7 +187,7 @@ class Pair:
     @contextmanager
     def on(self, batch: Batch) -> Iterator[None]:
         """Within it, both programs see the same rows, weighted to stand for the whole data."""
-        sizes = dict(self._plate_sizes)
+        sizes = dict(self.plate_sizes)
         with ExitStack() as stack:
             rows = {}
             if self._chosen_by_model:
@@ -226,30 +222,9 @@ class Pair:
         sizes = (frame.full_size for frame in frames if frame.name == self.plate)
         return next((size for size in sizes if size and size > 0), None)
 
-    def _study_bounds(self, prior: Sites) -> bool:
-        """Find what the latents' bounds depend on, and say whether any can change in a fit."""
-        prior = {n: {**site, "fn": supports.confined(site["fn"])} for n, site in prior.items()}
-        bounded = {n: site for n, site in prior.items() if supports.has_own_bounds(site["fn"])}
-        sources = self.bound_sources = supports.bound_sources(self.inspection) if bounded else {}
-        self.moving = {
-            name
-            for name, site in bounded.items()
-            if sources.get(name, 0) & LATENT or supports.has_moving_support(site)
-        }
-        self.bounded_by_row = {
-            name
-            for name, site in bounded.items()
-            if sources.get(name, 0) & supports.ARGUMENT
-            and any(f.full_size not in (None, f.size) for f in site["cond_indep_stack"])
-        }
-        changing = supports.BRANCH | (supports.ARGUMENT if self.arguments_vary else 0)
-        return bool(self.moving or self.bounded_by_row) or any(
-            flags & changing for flags in sources.values()
-        )
-
     def _hold_model_to_guide(self) -> None:
         """Note what autoguides took from their first run, and watch it if it could change."""
-        fixed, branches = guide_checks.fixed_sites(self.autoguides), self.inspection.branches
+        fixed, branches = fixed_sites(self.autoguides), self.inspection.branches
         bounds = {
             name: supports.summarise_bounds(supports.confined(site["fn"]))
             for name, site in fixed.items()
@@ -265,11 +240,6 @@ class Pair:
                 for part in parts
             )
             self.model = structure.held_to(self.model, dict.fromkeys(drawn), closed, bounds)
-
-    def _is_hand_written(self) -> bool:
-        return self.given_guide is not None and not (
-            self.autoguides or messenger_guides(self.given_guide)
-        )
 
     def create_parameters(self, batch: Batch) -> None:
         """Run the programs that make their own parameters. Autoguides wait for the checks."""
@@ -288,55 +258,10 @@ class Pair:
             self.create_parameters(batch)
         return {name: tensor.shape for name, tensor in scratch.unconstrained.items()}
 
-    def _repaired_guide(self, batch: Batch, repairs: Any) -> Callable:
-        may_run_model = any(isinstance(guide, MovingJointNormal) for guide in self.autoguides)
-        if may_run_model or messenger_guides(self.given_guide):
-            return repairs(self.given_guide)
-        if not self._is_hand_written():
-            return self.given_guide
-        guide = with_rows(self.given_guide, batch)
-        return inspect_model(guide, *batch[:2], dtype=self.dtype).repairs(self.given_guide)
-
-    def _adapt_messengers(self, batch: Batch, prior: Sites, repairs: Any) -> None:
-        """Start the guides that run a model. That run stands for ours only if it has every site."""
-        for messenger in messenger_guides(self.given_guide):
-            adapters.suit_to_priors(messenger, prior)
-            plain = repairs(adapters.as_plain_guide(messenger))
-            with adapters.starting_safely(messenger), torch.no_grad():
-                drawn = record(with_rows(plain, batch), *batch[:2]).sites
-            if runs_model(self.given_guide):
-                lacking = latents(prior).keys() - drawn.keys()
-                own_model = messenger.model == self.given_model
-                hides = any(adapters.is_discrete_latent(prior[name]) for name in lacking)
-                self.guide_runs_model = own_model and not hides
-                if not self.guide_runs_model:
-                    self.guide = repairs(adapters.as_plain_guide(self.given_guide))
-
-    def _prime_autoguides(self, batch: Batch, repairs: Any) -> None:
-        """Autoguides hide their first run of the model from outer handlers, so wrap the model."""
-        fresh = [guide for guide in self.autoguides if guide.prototype_trace is None]
-        models = [guide._model for guide in fresh]
-        starts = ExitStack()
-        try:
-            for guide in fresh:
-                starts.enter_context(adapters.starting_safely(guide))
-                model = with_rows(repairs(adapters.with_flat_priors(guide.model)), batch)
-                takes_discrete = isinstance(guide, AutoDiscreteParallel | AutoGuideList)
-                guide._model = (model if takes_discrete else adapters.without_discrete(model),)
-            if fresh:
-                with torch.enable_grad(), self.on(batch):
-                    self.guide(*batch.args, **batch.kwargs)
-        finally:
-            starts.close()
-            for guide, model in zip(fresh, models, strict=True):
-                guide._model = model
-            # This explains the shape error that such a guide may just have raised.
-            guide_checks.check_splittable(self.autoguides, self._plate_sizes)
-
     def _plates_drawn_by_guide(self, batch: Batch) -> set[str]:
         """The plates whose rows the guide would draw at random, whatever the model passes."""
         if not self._chosen_by_model:
             return set()
-        with resized_plates(self.autoguides, self._plate_sizes):
+        with resized_plates(self.autoguides, self.plate_sizes):
             plates = declared_plates(self.guide, batch._replace(rows=torch.arange(batch.size)))
         return {name for name, site in plates.items() if site["value"] is None}

@@ -110,7 +110,8 @@ def restore_parameters(parameters: Parameters, description: dict, tensors: dict)
         if name in saved and saved[name].shape != tensor.shape:
             raise ModelError(
                 f"The saved {name!r} has shape {tuple(saved[name].shape)}, but this model or guide "
-                f"has {tuple(tensor.shape)}. Build them with the sizes that were used for the fit."
+                f"has {tuple(tensor.shape)}. Build them with the sizes and priors that were used "
+                "for the fit."
             )
     parameters.unbound_state = saved
     parameters.bind_module_state()

@@ -1,8 +1,7 @@
-"""Where a prior's draws really lie, and what those bounds are computed from."""
+"""Where a prior's draws really lie."""
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,17 +19,10 @@ from torch.distributions import (
 )
 from torch.distributions.transforms import IndependentTransform
 
-from inference.program import Inspection, seeded
-from inference.program.arguments import map_arguments
-from inference.program.dependence import LATENT
-from inference.program.repair_mode import RepairMode
-from inference.program.run import Run
-from inference.program.sites import is_plate, unwrap
+from inference.program.sites import unwrap
 from inference.program.transforms import base_support, bijection, unconstrained_shape
-from inference.variational.sites import Site, base_of, feasible_value
+from inference.variational.sites import Site, base_of
 
-# Sources of a bound, besides those of ``inference.program.dependence``.
-ARGUMENT, BRANCH = 2**10, 2**11
 _CONSTANT_SETS = [c for c in vars(constraints).values() if isinstance(c, constraints.Constraint)]
 
 
@@ -78,7 +70,10 @@ def same_bounds(first: list[float], second: list[float]) -> bool:
 
 
 class Reached(constraints.Constraint):
-    """The range of ``onto``, whose input has shape ``shape``."""
+    """The range of ``onto``, whose input has shape ``shape``.
+
+    Saved fits name this class by its module, so it must stay here.
+    """
 
     def __init__(self, onto: Transform, shape: tuple[int, ...]) -> None:
         self.onto, self.shape, self.event_dim = onto, shape, onto.codomain.event_dim
@@ -188,43 +183,3 @@ class TrueSupports(Messenger):
 
 def with_true_supports(model: Callable) -> Callable:
     return TrueSupports()(model)
-
-
-def bound_sources(inspection: Inspection) -> dict[str, int]:
-    """For each latent with bounds of its own, the flags of what they are computed from."""
-    run = _SourcesRun(inspection)
-    with seeded(0), torch.no_grad():
-        map_arguments(run.mark_argument, run.program.args, run.program.kwargs)
-        run.run()
-    return run.sources
-
-
-class _SourcesRun(Run):
-    """Gradients alone would miss comparisons, discrete latents and data."""
-
-    validate = False
-    mode: RepairMode
-
-    def __init__(self, inspection: Inspection) -> None:
-        super().__init__(inspection.program)
-        self.mode, self.skips_mode = RepairMode(self.dtype, inspection.repairs.fill_nan), False
-        self.sites = inspection.sites
-        self.sources: dict[str, int] = {}
-
-    def mark_argument(self, value: Any, _label: str = "") -> Any:
-        if isinstance(value, Tensor) and value.layout is torch.strided:
-            self.mode.dependence.mark(value, ARGUMENT)
-        return value
-
-    def _pyro_post_sample(self, msg: Site) -> None:
-        if is_plate(msg):
-            self.mark_argument(msg["value"])
-
-    def latent(self, msg: Site) -> Tensor:
-        prior, dependence = confined(msg["fn"]), self.mode.dependence
-        with suppress(NotImplementedError):  # no bijection to this support
-            if has_own_bounds(prior):
-                sources = dependence.of(feasible_value(msg)) & (LATENT | ARGUMENT)
-                self.sources[msg["name"]] = sources | (BRANCH if dependence.branched_on else 0)
-        known = self.sites.get(msg["name"])
-        return msg["fn"].sample() if known is None else known.value.clone()
