@@ -1,6 +1,5 @@
 """`sample`: NUTS on a Pyro program, from its arguments to an ArviZ result."""
 
-import importlib
 import itertools
 import os
 import threading
@@ -25,7 +24,7 @@ from inference.mcmc.state import Run, Settings, check_count
 from inference.mcmc.threads import Job, Outcome, run_here
 from inference.program import ModelError, Potential
 from inference.progress import tqdm
-from inference.results import check_labels, to_arviz
+from inference.results import check_labels, load_arviz, to_arviz
 from inference.results.categories import categorical_arguments, categories_of, check_label_order
 
 _LONG_RUN_REPORTS = 40  # of progress; native chains give about twenty a second
@@ -232,7 +231,7 @@ def _run(
     settings = saved.settings
     total = sum(max(0, settings.warmup - job.state.iteration) + job.draws for job in jobs)
     # In a long run ArviZ loads on the side, so that the result comes at once, also after Ctrl-C.
-    preload = threading.Thread(target=importlib.import_module, args=["arviz"])
+    preload = threading.Thread(target=load_arviz)
     reports = itertools.count()
     with tqdm(total=total, desc="NUTS", disable=not progress) as bar:
 

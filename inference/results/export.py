@@ -9,6 +9,7 @@ import torch
 
 from inference import collector
 from inference.program import ModelError, Site, check_names
+from inference.results.arviz_loading import load_arviz
 
 _PARAMS, MODULE_STATE = "learned_params", "module_state"
 _PARAMS_FORMAT = 1
@@ -39,7 +40,7 @@ def to_arviz(
         module_state: Likewise, the other weights and buffers of the model's modules.
         categories: Likewise, what the codes of each categorical argument stood for.
     """
-    arviz, xarray = collector.load("arviz"), collector.load("xarray")
+    arviz, xarray = load_arviz(), collector.load("xarray")
     sites, coords, dims = sites or {}, coords or {}, dims or {}
     check_labels(sites, coords, dims)
     attributes = {

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from inference.results import load_arviz
+
 # Thresholds for k-hat from Yao et al. 2018, "Yes, but did it work?".
 GOOD, USABLE = 0.5, 0.7
 FEWEST_STEPS, BLOCKS = 100, 10
@@ -86,8 +88,7 @@ def diagnose(
 
 def pareto_khat(log_weights: np.ndarray) -> float:
     """ArviZ's estimate of the shape of the weights' right tail (Vehtari et al. 2024)."""
-    import arviz
-
+    arviz = load_arviz()
     if not np.isfinite(log_weights.max()):
         return math.inf
     ordered = np.sort(log_weights)

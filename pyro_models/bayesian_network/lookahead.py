@@ -5,9 +5,9 @@ from loopy belief propagation: Yuan and Druzdzel (2003), An importance sampling 
 evidence pre-propagation. Errors in it cost draws, as the weights correct for them.
 """
 
-import numba
 import numpy as np
 
+from inference import jit
 from pyro_models.bayesian_network.evidence import MISSING
 from pyro_models.bayesian_network.layout import Arrays
 
@@ -15,7 +15,7 @@ _ROUNDS = 4
 _FLOOR = 1e-250  # keeps the messages' logarithms finite, so that one can be subtracted again
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def leaning_tables(arrays: Arrays, order: np.ndarray, fixed: np.ndarray) -> np.ndarray:
     """Flat tables like ``arrays.tables``. ``order`` lists the evidence and its ancestors."""
     shape = len(arrays.sizes), arrays.sizes.max()
@@ -42,7 +42,7 @@ def leaning_tables(arrays: Arrays, order: np.ndarray, fixed: np.ndarray) -> np.n
     return tables
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def _update(
     arrays: Arrays,
     v: int,
@@ -76,7 +76,7 @@ def _update(
                 above[v, : len(logs)] = logs
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def _sum_out_others(
     table: np.ndarray, sizes: np.ndarray, weights: np.ndarray, kept: int
 ) -> np.ndarray:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
-import numba
 import numpy as np
 
+from inference import jit
 from pyro_models.bayesian_network.evidence import MISSING, Evidence
 from pyro_models.bayesian_network.layout import Arrays, Layout
 
@@ -53,7 +53,7 @@ def fixed_states(case: Evidence) -> np.ndarray:
     return fixed
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def thresholds(arrays: Arrays, tables: np.ndarray) -> np.ndarray:
     """Each row's running sums. A uniform number's state is how many of them it has reached.
 
@@ -72,7 +72,7 @@ def thresholds(arrays: Arrays, tables: np.ndarray) -> np.ndarray:
     return limits
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def find_rows(arrays: Arrays, v: int, codes: np.ndarray, rows: np.ndarray) -> None:
     """Move ``rows`` on to where, in each draw, the row of ``v`` for its parents' states starts."""
     rows += arrays.table_starts[v]
@@ -82,7 +82,7 @@ def find_rows(arrays: Arrays, v: int, codes: np.ndarray, rows: np.ndarray) -> No
             rows[draw] += stride * states[draw]
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def draw_states(
     limits: np.ndarray, rows: np.ndarray, size: int, states: np.ndarray, rng: np.random.Generator
 ) -> None:
@@ -93,7 +93,7 @@ def draw_states(
         states[draw] = state
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def _draw_cases(
     arrays: Arrays,
     limits: np.ndarray,

@@ -10,9 +10,9 @@ sampling and defensive mixture distributions. No weight is then more than twice 
 import math
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
+from inference import jit
 from pyro_models.bayesian_network.evidence import MISSING, Evidence
 from pyro_models.bayesian_network.layout import Arrays, Layout
 from pyro_models.bayesian_network.lookahead import leaning_tables
@@ -136,7 +136,7 @@ def _estimate(
     return Estimate(marginals, standard_errors, effective, log_probability, error)
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def _with_ancestors(arrays: Arrays, marked: np.ndarray, cut: np.ndarray) -> np.ndarray:
     """The marked variables and their ancestors, stopping short of those that are cut."""
     marked = marked & ~cut
@@ -147,7 +147,7 @@ def _with_ancestors(arrays: Arrays, marked: np.ndarray, cut: np.ndarray) -> np.n
     return marked
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def _draw_block(
     arrays: Arrays,
     limits: np.ndarray,
@@ -177,7 +177,7 @@ def _draw_block(
     return log_likelihood, log_lean
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def _tally(sums: np.ndarray, targets: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> None:
     for place, v in enumerate(targets):
         for draw, weight in enumerate(weights):

@@ -2,9 +2,9 @@
 
 import math
 
-import numba
 import numpy as np
 
+from inference import jit
 from pyro_models.bayesian_network.exact.planning import MAX_AXES, Plan
 from pyro_models.bayesian_network.exact.pruning import native
 
@@ -52,7 +52,7 @@ def step_axes(plan: Plan, result: int, axes: np.ndarray, positions: np.ndarray) 
     return count
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})
+@jit.cached(nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})
 def sweep(
     operation: int,
     axes: np.ndarray,

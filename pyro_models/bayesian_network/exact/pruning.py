@@ -1,11 +1,11 @@
 """Finding the tables that a question needs."""
 
-import numba
 import numpy as np
 
+from inference import jit
 from pyro_models.bayesian_network.layout import Arrays
 
-native = numba.njit(cache=True, nogil=True, error_model="numpy")
+native = jit.cached(nogil=True, error_model="numpy")
 
 
 @native

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from inference import jit
 from pyro_models.bayesian_network.evidence import MISSING, Evidence
 from pyro_models.bayesian_network.layout import Arrays
 
@@ -70,7 +70,7 @@ def _select(gaps: Gaps, chosen: np.ndarray) -> Gaps:
     )
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def _drop_barren(arrays: Arrays, codes: np.ndarray) -> np.ndarray:
     """Which cells are observed or have an observed descendant. The others sum out to one."""
     informative = (codes != MISSING) & (arrays.sizes > 1)
@@ -82,7 +82,7 @@ def _drop_barren(arrays: Arrays, codes: np.ndarray) -> np.ndarray:
     return informative & (arrays.sizes > 1)
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def _count(
     arrays: Arrays, codes: np.ndarray, informative: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -101,14 +101,14 @@ def _count(
     return entries, is_open, counts
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def _root(leaders: np.ndarray, v: int) -> int:
     while leaders[v] != v:
         v = leaders[v]
     return v
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def _find_blocks(
     arrays: Arrays, hidden: np.ndarray, is_open: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -149,7 +149,7 @@ def _find_blocks(
     return cells[:found], rows[:found], is_alone[:found], is_shared
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def _fingerprints(gaps: Gaps) -> np.ndarray:
     """A hash of each block's neighbours, to sort by."""
     hashes = gaps.copies.copy()
@@ -161,7 +161,7 @@ def _fingerprints(gaps: Gaps) -> np.ndarray:
     return hashes
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def _merge_repeats(gaps: Gaps) -> np.ndarray:
     """Add each run of equal blocks to the copies of its first, and mark those to keep."""
     keep, first = np.ones(len(gaps.rows), np.bool_), 0

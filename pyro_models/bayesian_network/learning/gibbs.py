@@ -3,9 +3,9 @@
 Tanner and Wong (1987), The calculation of posterior distributions by data augmentation.
 """
 
-import numba
 import numpy as np
 
+from inference import jit
 from pyro_models.bayesian_network.layout import Arrays
 from pyro_models.bayesian_network.learning.gaps import MAX_BLOCK_STATES, NONE, Gaps
 
@@ -53,7 +53,7 @@ class Chain:
         return kept
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def dirichlet(alpha: np.ndarray, widths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A draw for each of the rows of these ``widths`` that lie end to end in ``alpha``."""
     draws, start = np.empty(len(alpha)), 0
@@ -71,7 +71,7 @@ def dirichlet(alpha: np.ndarray, widths: np.ndarray, rng: np.random.Generator) -
     return draws
 
 
-@numba.njit(cache=True)
+@jit.cached()
 def _sweep(
     sizes: np.ndarray,
     gaps: Gaps,
@@ -90,7 +90,7 @@ def _sweep(
         _impute(sizes, gaps, tables, states, counts, rng)
 
 
-@numba.njit(cache=True, inline="always")
+@jit.cached(inline="always")
 def _describe(
     sizes: np.ndarray, gaps: Gaps, block: int, families: np.ndarray, offsets: np.ndarray
 ) -> tuple[int, int]:
@@ -119,7 +119,7 @@ def _describe(
     return found, states
 
 
-@numba.njit(cache=True, error_model="numpy")
+@jit.cached(error_model="numpy")
 def _impute(
     sizes: np.ndarray,
     gaps: Gaps,

@@ -13,10 +13,12 @@ import numpy as np
 from numpy import float32 as f32
 from numpy import int32 as i32
 
+from inference import jit
+
 Float = Any  # a float32 scalar
 
 # FMA, but none of the flags that would drop NaN or reorder the corrections below.
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+kernel = jit.cached(nogil=True, error_model="numpy", fastmath={"contract"})
 inlined = numba.njit(forceinline=True, error_model="numpy", fastmath={"contract"})
 
 ONE, HALF, ZERO = f32(1), f32(0.5), f32(0)

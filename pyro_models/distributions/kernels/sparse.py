@@ -9,11 +9,13 @@ from llvmlite import ir
 from numba.extending import intrinsic
 from numpy import ndarray
 
+from inference import jit
+
 LANES = 16
 _BAND_BYTES, _MOST_BANDS = 2**18, 16
 
 # Sums may be reordered, so that they vectorise.
-_kernel = numba.njit(cache=True, nogil=True, fastmath={"contract", "reassoc"})
+_kernel = jit.cached(nogil=True, fastmath={"contract", "reassoc"})
 _intrinsic: Any = intrinsic  # its type would count the typing context as an argument
 _LOG_FACTORIALS = np.array([math.lgamma(count + 1) for count in range(256)])
 
