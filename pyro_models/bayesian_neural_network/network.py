@@ -1,17 +1,21 @@
 """``BayesianNeuralNetwork``: a likelihood on the output of a network of Bayesian layers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any
 
 import pyro
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 import inference
+from inference.program import seeded
 from inference.variational.fitted import Fit
 from pyro_models.arrays import to_tensor
 from pyro_models.bayesian_neural_network import summaries
+from pyro_models.bayesian_neural_network.batches import as_batches, chunked, refuse_shuffling
 from pyro_models.bayesian_neural_network.likelihoods import (
     ConstantNoise,
     rescaled,
@@ -23,8 +27,6 @@ from pyro_models.bayesian_neural_network.summaries import ClassPrediction, Predi
 from pyro_models.layers import BayesianLayer, sample_posterior, sample_prior, stochastic
 from pyro_models.modules import evaluating, positive_integer, register_parameters
 from pyro_models.rv import RandomVariable
-
-_INPUTS_PER_CHUNK, _ROWS_PER_CHUNK = 2**18, 2**12
 
 
 class BayesianNeuralNetwork(nn.Module):
@@ -77,22 +79,30 @@ class BayesianNeuralNetwork(nn.Module):
         the weights depend on it. Class labels and their inputs, counts and indices are left alone.
         """
         x, y = self._checked_data(x, y, torch.float64)
-        scaled = []
-        if not isinstance(self.head, stochastic.Categorical | stochastic.Bernoulli):
-            scaled += [] if self._reads_indices else [(self.x_scaling, x)]
-        if isinstance(self.head, ConstantNoise | stochastic.Normal | stochastic.MixtureLogistic):
-            scaled += [(self.y_scaling, y)]
-        measured = [(part, part.measure(data)) for part, data in scaled if not part.active]
+        data = {"x": x, "y": y}
+        measured = [(part, part.measure(data[part.name])) for part in self._unmeasured()]
         for part, moments in measured:
             part.adopt(moments)
 
-    def fit(self, x: Any, y: Any, *, standardize: bool = True, **options: Any) -> Fit:
+    def fit(self, x: Any, y: Any = None, *, standardize: bool = True, **options: Any) -> Fit:
         """Train through ``inference.fit``, which takes ``options``, in batches of 128 by default.
 
-        Pass ``standardize=False`` for a network that was pretrained on the data as it is.
+        ``x`` may be a ``DataLoader`` of ``(x, y)`` batches, which then sets their size. Pass
+        ``standardize=False`` for a network that was pretrained on the data as it is.
         """
-        data = self._checked_data(x, y)
-        options.setdefault("batch_size", min(128, len(data[0])))
+        data: tuple = ()
+        if isinstance(x, DataLoader):
+            options["loader"] = x
+            batches = as_batches(x, y, labelled=True)
+            # Only a scaling that is still to be measured needs all the rows at once.
+            standardize = standardize and bool(self._unmeasured())
+            with seeded(options.get("seed")):  # reading a loader draws random numbers
+                first = next(batches)
+                if standardize:
+                    x, y = map(torch.cat, zip(first, *batches, strict=True))
+        else:
+            data = self._checked_data(*next(as_batches(x, y, labelled=True)))
+            options.setdefault("batch_size", min(128, len(data[0])))
         unused = [part for part in (self.x_scaling, self.y_scaling) if not part.active]
         versions = {w: w._version for w in self.parameters() if w.requires_grad}
         try:
@@ -111,24 +121,39 @@ class BayesianNeuralNetwork(nn.Module):
         """Each row's prediction, with its uncertainty split between noise and the model.
 
         Args:
+            x: The inputs, or a ``DataLoader`` of inputs or of ``(x, y)`` batches.
             posterior: An ArviZ result, Pyro's ``MCMC`` or a dict of draws, all of which are used;
                 or a fit or guide to take ``draws`` from. The default is the network's own guide.
         """
-        x, _ = self._checked_data(x, None)
-        parts = self._average(summaries.average_predictions, x, None, posterior, draws, seed)
+        refuse_shuffling(x)
+        batches = as_batches(x, None, labelled=False)
+        parts = self._average(summaries.average_predictions, batches, posterior, draws, seed)
         return type(parts[0])(*map(torch.cat, zip(*parts, strict=True)))
 
     def log_predictive(
-        self, x: Any, y: Any, posterior: Any = None, *, draws: int = 1000, seed: int | None = None
+        self,
+        x: Any,
+        y: Any = None,
+        posterior: Any = None,
+        *,
+        draws: int = 1000,
+        seed: int | None = None,
     ) -> Tensor:
         """``log mean_s p(y_n | x_n, weights_s)``, shape ``(rows,)``, in the units of ``y``.
 
         The other arguments are those of :meth:`predict`.
         """
-        if y is None:
-            raise ValueError("log_predictive needs the targets y.")
-        x, y = self._checked_data(x, y)
-        return torch.cat(self._average(summaries.average_scores, x, y, posterior, draws, seed))
+        batches = as_batches(x, y, labelled=True)
+        return torch.cat(self._average(summaries.average_scores, batches, posterior, draws, seed))
+
+    def _unmeasured(self) -> list[Scaling]:
+        """The scalings that this likelihood calls for and that no data has set."""
+        scaled = []
+        if not isinstance(self.head, stochastic.Categorical | stochastic.Bernoulli):
+            scaled += [] if self._reads_indices else [self.x_scaling]
+        if isinstance(self.head, ConstantNoise | stochastic.Normal | stochastic.MixtureLogistic):
+            scaled += [self.y_scaling]
+        return [part for part in scaled if not part.active]
 
     def _sample_prior(self) -> tuple[Callable, Tensor | None]:
         if isinstance(self.head, ConstantNoise):
@@ -178,7 +203,7 @@ class BayesianNeuralNetwork(nn.Module):
             raise ValueError(
                 f"The network gives parameters for {units} targets a row, but outputs="
                 f"{self.outputs}. Pass outputs={units}, resize the last layer, or choose the "
-                "likelihood that it was built for."
+                "likelihood that it was built for, such as 'categorical' for a classifier."
             )
         return parameters.squeeze(-1)
 
@@ -217,25 +242,23 @@ class BayesianNeuralNetwork(nn.Module):
         return x.detach(), y
 
     def _average(
-        self, average: Callable, x: Tensor, y: Any, posterior: Any, draws: int, seed: int | None
+        self, average: Callable, batches: Iterable, posterior: Any, draws: int, seed: int | None
     ) -> list:
         """``average`` over the posterior for each chunk of rows, so that memory stays flat."""
         positive_integer("draws", draws)
-        size = min(max(_INPUTS_PER_CHUNK // x[0].numel(), 1), _ROWS_PER_CHUNK)
-        chunks = [
-            (x[start : start + size], None if y is None else y[start : start + size])
-            for start in range(0, len(x), size)
-        ]
         is_fit = isinstance(posterior, Fit)
         # A fit's scope brings back its own weights and buffers, whatever was trained since.
         with evaluating(self, seed), posterior.scope() if is_fit else nullcontext():
+            chunks = chunked(self._checked_data(*batch) for batch in batches)
             if posterior is None or (posterior.guide if is_fit else posterior) == self.guide:
                 return [average(self._own_draws(*chunk, draws)) for chunk in chunks]
             # A guide may run the model, in which a missing y would be latent. Any likelihood
             # can score zeros.
-            arguments = self._data(x[:1], torch.zeros(1, self.outputs))
+            first = next(chunks)
+            arguments = self._data(first[0][:1], torch.zeros(1, self.outputs))
             scaling = self.x_scaling.as_params() | self.y_scaling.as_params()
             result = as_result(posterior, arguments, draws, scaling)
+            chunks = chain([first], chunks)
             return [average([self._result_draws(result, *chunk)]) for chunk in chunks]
 
     def _own_draws(self, x: Tensor, y: Any, draws: int) -> Iterator[Statistics]:

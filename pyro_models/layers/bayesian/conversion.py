@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn.modules.batchnorm import _NormBase
 
+from pyro_models.layers.base import BayesianLayer
 from pyro_models.layers.bayesian import convolution, linear
 from pyro_models.layers.bayesian.embedding import EmbeddingReparameterization
 from pyro_models.layers.bayesian.initializers import TrainableNormal
@@ -96,8 +97,13 @@ def _chosen(net: nn.Module, names: Any, twins: dict[type, type]) -> dict[nn.Modu
         if name not in modules:
             nearest = difflib.get_close_matches(str(name), modules, 3, cutoff=0)
             raise ValueError(f"The network has no layer named {name!r}. The nearest are {nearest}.")
-        within = modules[name].named_modules(prefix=name)
+        within = list(modules[name].named_modules(prefix=name))
         found = {module: path for path, module in within if type(module) in twins}
+        if not found and any(isinstance(module, BayesianLayer) for _, module in within):
+            raise ValueError(
+                f"{repr(name) if name else 'The network'} is Bayesian already. Use it as it is, or "
+                "convert the original network."
+            )
         if not found:
             raise ValueError(
                 f"{repr(name) if name else 'The network'} holds no layer with a Bayesian twin. "
