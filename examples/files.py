@@ -2,11 +2,15 @@
 
 import csv
 import io
+import re
 import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+
+DELIMITERS = "\t;,"
+TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 
 
 def read_text(path: Path) -> str:
@@ -22,8 +26,10 @@ def read_text(path: Path) -> str:
 def read_table(path: Path) -> pd.DataFrame:
     """A comma, semicolon or tab separated file with a header, as text indexed by line number."""
     lines = list(io.StringIO(unicodedata.normalize("NFC", read_text(path))))
-    first = next((line for line in lines if line.strip()), "")
-    reader = csv.reader(lines, delimiter=max("\t;,", key=first.count), skipinitialspace=True)
+    # Looking past a line without a delimiter lets a title be told from a header of one column.
+    start = [line for line in lines if line.strip()][:10]
+    first = next((line for line in start if any(mark in line for mark in DELIMITERS)), "")
+    reader = csv.reader(lines, delimiter=max(DELIMITERS, key=first.count), skipinitialspace=True)
     rows = {}
     for row in reader:
         if any(cells := [" ".join(cell.split()) for cell in row]):
@@ -39,6 +45,17 @@ def read_table(path: Path) -> pd.DataFrame:
                 f"{len(header)}. Keep one header and its rows, with no titles or notes."
             )
     table = pd.DataFrame(list(rows.values()), index=list(rows), columns=header)
+    unnamed = (table.columns == "") & ((table != "").mean().to_numpy() > 0.5)
+    if unnamed[1:].any():
+        raise ValueError(
+            f"{path}, line {header_line}: column {unnamed[1:].argmax() + 2} has data but no name. "
+            "The first row must name every column, with no titles or notes above it."
+        )
+    label, *rest = filter(None, rows[max(rows)])
+    if TOTAL.fullmatch(label) and any(re.search(r"\d", cell) for cell in rest):
+        raise ValueError(
+            f"{path}, line {max(rows)}: {label!r} looks like a summary. Remove the row."
+        )
     table = table.loc[:, table.columns != ""]  # row numbers and padding have no name
     if table.columns.has_duplicates or table.columns.empty:
         raise ValueError(f"{path}, line {header_line}: expected a header of distinct column names.")
@@ -56,6 +73,19 @@ def column(table: pd.DataFrame, name: str) -> pd.Series:
         )
     cells = table[name if name in table else matches[0]]
     refuse_cells(cells, cells == "", "is empty. Fill it in or remove the row")
+    return cells
+
+
+def labels(table: pd.DataFrame, name: str) -> pd.Series:
+    """A column that names groups, each of them in one spelling."""
+    cells = column(table, name)
+    totals = cells.str.fullmatch(TOTAL)
+    refuse_cells(cells, totals, "looks like a summary. Remove the row or rename the group")
+    plain = cells.str.normalize("NFKC").str.casefold().str.rstrip(".")
+    first = cells.groupby(plain).transform("first")
+    if (differs := cells != first).any():
+        problem = f"is nearly {first[differs].iloc[0]!r}. Spell them alike, or rename one group"
+        refuse_cells(cells, differs, problem)
     return cells
 
 

@@ -52,9 +52,7 @@ def main(arguments: list[str] | None = None) -> None:
         options.group, options.value, options.error = "school", "effect", "error"
 
     table = files.read_table(options.data)
-    labels, y = files.column(table, options.group), files.numbers(table, options.value)
-    totals = labels.str.fullmatch(r"(grand |sub)?totals?:?", case=False)
-    files.refuse_cells(labels, totals, "looks like a summary. Remove the row or rename the group")
+    labels, y = files.labels(table, options.group), files.numbers(table, options.value)
     group, names = pd.factorize(labels, sort=True)
     if len(names) < 2 or y.std() == 0:
         raise ValueError(f"{options.data} needs at least two groups, and values that differ.")

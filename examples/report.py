@@ -1,7 +1,9 @@
 """What every example shares: its command line, its error messages and its pictures."""
 
 import argparse
+import re
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,9 +34,17 @@ def run(main: Callable[[], None]) -> None:
 
 def save(figure: Figure, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110, bbox_inches="tight")
+    with warnings.catch_warnings(record=True) as caught:
+        figure.savefig(path, dpi=110, bbox_inches="tight")
     plt.close(figure)
-    print(f"Saved {path}")
+    # Matplotlib warns once for each character that its font lacks.
+    notes = dict.fromkeys(
+        "its font lacks some characters: set font.family in a matplotlibrc file"
+        if re.match("Glyph |Matplotlib currently does not support", str(warning.message))
+        else str(warning.message)
+        for warning in caught
+    )
+    print(f"Saved {path}", *notes, sep="; ")
 
 
 def save_losses(losses: np.ndarray, title: str, path: Path) -> None:

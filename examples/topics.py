@@ -1,20 +1,26 @@
 """Find topics, and topics of topics, in text with a deep exponential family."""
 
+import json
 import math
 import re
 import sysconfig
-import unicodedata
 from pathlib import Path
+from typing import Any
 
+import corpus
 import files
 import matplotlib.pyplot as plt
+import pandas as pd
 import report
 import torch
-from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, CountVectorizer
 
+import inference
 from pyro_models import DeepExponentialFamily
 
 NOT_MANUAL = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings"}
+WEIGHTS, SETTINGS, VERSION = "topics.safetensors", "topics.json", 1
+SHAPE = 0.3  # the default, 0.1, ties the layers too loosely for clear groups of topics
 
 
 def python_documentation(words: int = 200) -> list[str]:
@@ -28,28 +34,59 @@ def python_documentation(words: int = 200) -> list[str]:
     return passages
 
 
-def read_documents(path: Path | None) -> list[str]:
-    if path is None:
-        return python_documentation()
-    if path.is_dir():
-        found = [file for file in sorted(path.rglob("[!.]*")) if file.suffix.lower() == ".txt"]
-        texts = [files.read_text(file) for file in found]
-    else:
-        texts = files.read_text(path).split("\n")
-    texts = [unicodedata.normalize("NFKC", text) for text in texts if text.strip()]
-    if len(texts) < 10:
+def count_words(documents: list[str], stop_words: Path | None) -> tuple[Any, list[str]]:
+    """A sparse matrix of counts, (documents, terms), and the word of each column."""
+    if len(documents) < 10:
         raise ValueError(
-            f"{path} holds {len(texts)} documents; topics need at least 10. Give a file with one "
+            f"There are {len(documents)} documents; topics need at least 10. Give a file with one "
             "document a line, or a folder of .txt files."
         )
-    return texts
+    ignored = ENGLISH_STOP_WORDS.union(
+        corpus.words(files.read_text(stop_words)) if stop_words else []
+    )
+    vectorizer = CountVectorizer(
+        analyzer=lambda text: [word for word in corpus.words(text) if word not in ignored],
+        min_df=2,
+        max_features=3000,
+    )
+    try:
+        counts = vectorizer.fit_transform(documents)
+    except ValueError as error:
+        raise ValueError("No two documents share a word, stop words aside. Add text.") from error
+    return counts, list(vectorizer.get_feature_names_out())
+
+
+def load_model(folder: Path) -> tuple[DeepExponentialFamily, list[str]]:
+    try:
+        settings = json.loads(files.read_text(folder / SETTINGS))
+    except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError) as error:
+        raise ValueError(f"{folder} holds no model. Give an earlier run's --output.") from error
+    if settings.get("version") != VERSION:
+        raise ValueError(f"{folder / SETTINGS} is not of format version {VERSION}. Fit again.")
+    model = DeepExponentialFamily(len(settings["vocabulary"]), settings["units"], settings["shape"])
+    inference.load(folder / WEIGHTS, model.model, model.guide)
+    return model, settings["vocabulary"]
+
+
+def score(documents: dict[str, str], folder: Path, seed: int, path: Path) -> None:
+    """Write each document's shares of a saved model's topics; blank if it has no known word."""
+    model, vocabulary = load_model(folder)
+    vectorizer = CountVectorizer(analyzer=corpus.words, vocabulary=vocabulary)
+    counts = vectorizer.transform(documents.values())
+    names = [f"topic {i}: {' '.join(top)}" for i, top in enumerate(model.top_words(vocabulary, 3))]
+    shares = pd.DataFrame(model.transform(counts, seed=seed).numpy(), list(documents), names)
+    unknown = counts.getnnz(1) == 0
+    shares.loc[unknown] = math.nan
+    print(f"{len(shares)} documents, {unknown.sum()} of them without a word that the model knows")
+    shares.to_csv(path, index_label="document", float_format="%.4f", errors="backslashreplace")
+    print(f"Saved {path}")
 
 
 def save_topics(topics: torch.Tensor, words: list[list[str]], path: Path) -> None:
     rows = math.ceil(len(words) / 5)
     figure, axes = plt.subplots(rows, 5, figsize=(13, 2 * rows), layout="constrained")
     for index, (axis, top) in enumerate(zip(axes.flat, words, strict=False)):
-        axis.barh(top[::-1], topics[index].topk(len(top)).values.flip(0))
+        axis.barh(top[::-1], topics[index].topk(len(top)).values.flip(0).numpy())
         axis.set(title=f"topic {index}", xticks=[])
     for axis in axes.flat[len(words) :]:
         axis.set_axis_off()
@@ -64,20 +101,32 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("--units", type=int, nargs="+", default=[20, 6], help="size of each layer")
     parser.add_argument("--steps", type=int, default=800)
-    options = parser.parse_args(arguments)
-
-    documents = read_documents(options.data)
-    vectorizer = CountVectorizer(
-        stop_words="english", token_pattern=r"\b[^\W\d_]{3,}\b", min_df=2, max_features=3000
+    parser.add_argument(
+        "--stop-words", type=Path, help="a file of words to ignore, beside English's"
     )
-    counts = vectorizer.fit_transform(documents)
-    vocabulary = vectorizer.get_feature_names_out()
+    parser.add_argument(
+        "--model", type=Path, help="an earlier run's --output: score the data with its topics"
+    )
+    options = parser.parse_args(arguments)
+    if options.model and not options.data:
+        parser.error("--model needs documents to score")
+
+    options.output.mkdir(parents=True, exist_ok=True)
+    if options.model:
+        named = corpus.read_documents(options.data)
+        return score(named, options.model, options.seed, options.output / "topic_shares.csv")
+    documents = (
+        corpus.read_documents(options.data).values() if options.data else python_documentation()
+    )
+    counts, vocabulary = count_words(list(documents), options.stop_words)
     print(f"{counts.shape[0]} documents, {counts.shape[1]} terms, {counts.sum()} words")
 
     torch.manual_seed(options.seed)
-    # The default shape, 0.1, ties the layers too loosely for clear groups of topics.
-    model = DeepExponentialFamily(len(vocabulary), options.units, shape=0.3)
+    model = DeepExponentialFamily(len(vocabulary), options.units, SHAPE)
     fit = model.fit(counts, steps=options.steps, seed=options.seed)
+    fit.save(options.output / WEIGHTS)
+    settings = {"version": VERSION, "units": model.units, "shape": SHAPE, "vocabulary": vocabulary}
+    (options.output / SETTINGS).write_text(json.dumps(settings))
 
     words = model.top_words(vocabulary, 8)
     for index, top in enumerate(words):
@@ -89,6 +138,7 @@ def main(arguments: list[str] | None = None) -> None:
             print(f"group {index:2}: {', '.join(parts)}")
     save_topics(model.topics(), words, options.output / "topics.png")
     report.save_losses(fit.losses, "Deep exponential family", options.output / "topics_loss.png")
+    print(f"Saved the model. Score new documents with --model {options.output}")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,11 @@ def as_counts(data: Any, feature_size: int, like: Tensor) -> Tensor:
 
     SciPy and torch sparse matrices become CSR tensors, and anything else a dense tensor.
     """
+    if isinstance(data[0] if isinstance(data, list | tuple) and data else data, str):
+        raise ValueError(
+            "Expected counts of words, and got text. Count them with scikit-learn's "
+            "CountVectorizer, using the same vocabulary for training and for new documents."
+        )
     if scipy.sparse.issparse(data):
         check_width(data.shape, feature_size, "feature_size")
         counts = _from_scipy(data).to(like.device, like.dtype)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import inference
+from inference.program import seeded
 from pyro_models.arrays import as_float_tensor
 from pyro_models.counts import as_counts, as_scipy
 from pyro_models.deep_exponential_family.guide import DocumentGuide, weight_factors
@@ -178,7 +179,8 @@ class DeepExponentialFamily(nn.Module):
         """The posterior mean of ``z0`` given ``weights``."""
         guide: Any = DocumentGuide(self.units).to(self._like)
         model, counts = partial(self._documents, weights), as_scipy(self._counts(x))
-        guide.start_from(as_float_tensor(counts.sum(1), self._like), weights)
+        with seeded(seed):
+            guide.start_from(as_float_tensor(counts.sum(1), self._like), weights)
         inference.fit(model, guide, counts, steps=steps, seed=seed, progress=False)
         return guide.factors[0].mean.detach()
 

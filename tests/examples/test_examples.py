@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -44,7 +45,11 @@ def test_tables_read_alike_however_they_were_saved(example, text):
     "content, message",
     [
         (CLEAN.encode("utf-16"), "Save it as UTF-8"),
-        ("Survey\n" + CLEAN, r"only \['Survey'\]"),
+        ("Survey\n" + CLEAN, "line 2: 2 cells, but the header on line 1 has 1.*no titles"),
+        ("Survey,\n" + CLEAN, "line 1: column 2 has data but no name.*no titles"),
+        (CLEAN + "B,1\n", "line 5: 'B' in column 'group' is nearly 'b'"),
+        (CLEAN + "b.,1\n", "line 5: 'b.' in column 'group' is nearly 'b'"),
+        (CLEAN + "Subtotal,1\nc,2\n", "line 5: 'Subtotal'"),
         (CLEAN + "\nb,n/a\n", "line 6: 'n/a' in column 'value'"),
         (CLEAN + ",4\n", "line 5: '' in column 'group' is empty"),
         (CLEAN + "Total,1\n", "line 5: 'Total'"),
@@ -94,8 +99,56 @@ def test_topics_separates_two_subjects(example, capsys):
     assert Path("output/topics.png").exists()
 
 
+def test_a_total_in_an_ignored_column_is_refused(example):
+    write("data.csv", "id,a\nfirst,1\nsecond,2\nTotal,3\n")
+    with pytest.raises(ValueError, match="line 4: 'Total' looks like a summary"):
+        example("autoencoder").main(["data.csv", "--ignore", "id"])
+
+
+@pytest.mark.parametrize(
+    "text, words",
+    [
+        ("The ﬁnal cafe\u0301 of x86_64 is Größe", ["the", "final", "café", "größe"]),
+        ("किताब, विद्यालय।", ["किताब", "विद्यालय"]),
+        ("天气好。GPU市场", ["gpu", "天气", "气好", "市场"]),
+        ("학교 матч", ["학교", "матч"]),
+    ],
+)
+def test_words_are_found_in_any_script(example, text, words):
+    assert example("corpus").words(text) == words
+
+
+def test_a_folder_gives_its_visible_text_files(example, capsys):
+    for folder in ("sub.txt", ".ipynb_checkpoints"):
+        Path(".texts", folder).mkdir(parents=True)
+        write(f".texts/{folder}/a.TXT", folder)
+    for name, content in {"._a.txt": b"\0\xff", "photo.jpg": b"\xff", "empty.txt": b""}.items():
+        write(f".texts/{name}", content)
+    assert list(example("corpus").read_documents(Path(".texts")).values()) == ["sub.txt"]
+    assert "photo.jpg" in capsys.readouterr().out
+
+
+def test_saved_topics_score_new_documents(example, capsys, recwarn):
+    subjects = ["天气 下雨 und ", "гол матч und "]
+    write("texts.txt", "\n".join(subjects[i % 2] * 9 for i in range(30)))
+    write("stop.txt", "Und\n")
+    main = example("topics").main
+    main(["texts.txt", "--units", "3", "--steps", "200", "--stop-words", "stop.txt"])
+    assert "4 terms" in capsys.readouterr().out
+    assert not [warning for warning in recwarn if "Glyph" in str(warning.message)]
+    write("new.txt", f"{subjects[0] * 5}\n\n{subjects[1] * 5}\nunheard")
+    main(["new.txt", "--model", "output"])
+    shares = pd.read_csv("output/topic_shares.csv", index_col=0)
+    assert list(shares.index) == ["line 1", "line 3", "line 4"]
+    assert "天气" in shares.iloc[0].idxmax().split()[2:4]
+    assert "матч" in shares.iloc[1].idxmax().split()[2:4]
+    assert shares.iloc[2].isna().all()
+    with pytest.raises(ValueError, match="holds no model"):
+        main(["new.txt", "--model", "."])
+
+
 def test_the_default_corpus_is_large_enough(example):
-    assert len(example("topics").read_documents(None)) > 500
+    assert len(example("topics").python_documentation()) > 500
 
 
 def test_flow_guide_reports_a_better_bound_than_the_mean_field(example, capsys):

@@ -196,3 +196,18 @@ def test_deep_prior_draws_are_finite():
     )
     assert np.isfinite(prior.prior_predictive["x"]).all()
     assert prior.prior_predictive["x"].shape == (1, 50, 6, 15)
+
+
+def test_a_seed_fixes_transform_and_leaves_the_global_stream_alone():
+    model, counts = DeepExponentialFamily(3, [2]), [[5, 1, 0], [0, 2, 7]]
+    model.fit(counts, steps=2)
+    state = torch.get_rng_state()
+    shares = model.transform(counts, steps=3, seed=0)
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.rand(1)
+    assert torch.equal(model.transform(counts, steps=3, seed=0), shares)
+
+
+def test_text_in_place_of_counts_is_refused():
+    with pytest.raises(ValueError, match="CountVectorizer"):
+        DeepExponentialFamily(3, [2]).fit(["rain and wind"])
