@@ -50,6 +50,7 @@ class Fit:
 
     @property
     def model(self) -> Callable:
+        """The model that was fitted."""
         return self._pair.given_model
 
     @property
