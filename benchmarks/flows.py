@@ -1,14 +1,13 @@
 """Continuous flows beside zuko's: scoring, a training step and sampling."""
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 
 import pyro.distributions as dist
 import torch
 
 from benchmarks.tables import row
+from benchmarks.timing import milliseconds
 from pyro_models import layers
 
 # Features, hidden sizes and rows.
@@ -45,18 +44,7 @@ def jobs(build: Callable, x: torch.Tensor) -> dict[str, Callable]:
     }
 
 
-def milliseconds(rivals: list[Callable], seconds: float) -> list[float]:
-    """Median CPU time of each. They take turns, so they share any noise."""
-    times: list[list[float]] = [[] for _ in rivals]
-    while len(times[0]) < 3 or sum(map(sum, times)) < seconds:
-        for job, record in zip(rivals, times, strict=True):
-            start = time.process_time()
-            job()
-            record.append(time.process_time() - start)
-    return [1e3 * statistics.median(record[1:]) for record in times]
-
-
-def compare(zuko, kind: str, size: tuple, seconds: float) -> dict[str, list[float]]:
+def compare(zuko, kind: str, size: tuple, seconds: float) -> list[dict[str, float]]:
     features, hidden, rows = size
     ours, theirs = our_flow(kind, features, hidden), zuko_flow(zuko, kind, features, hidden)
     for parameter in ours.parameters():  # away from the identity, as after training
@@ -64,7 +52,7 @@ def compare(zuko, kind: str, size: tuple, seconds: float) -> dict[str, list[floa
     x, zeros = torch.randn(rows, features), torch.zeros(features)
     base = dist.Normal(zeros, 1.0, validate_args=True)
     mine, peer = jobs(lambda: ours.distribution(base), x), jobs(theirs, x)
-    return {name: milliseconds([mine[name], peer[name]], seconds) for name in mine}
+    return [milliseconds({"ours": mine[job], "zuko": peer[job]}, seconds=seconds) for job in mine]
 
 
 def main() -> None:
@@ -83,8 +71,8 @@ def main() -> None:
     print(row(*["---"] * 6))
     for kind in KINDS:
         for size in SIZES:
-            times = compare(zuko, kind, size, options.seconds).values()
-            cells = (f"{ours:.2f} ({theirs / ours:.1f})" for ours, theirs in times)
+            times = compare(zuko, kind, size, options.seconds)
+            cells = (f"{ms['ours']:.2f} ({ms['zuko'] / ms['ours']:.1f})" for ms in times)
             print(row(kind, size[0], size[2], *cells), flush=True)
 
 

@@ -3,9 +3,9 @@
 import argparse
 import importlib
 import os
-import statistics
 import sys
-import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from benchmarks.tables import row
+from benchmarks.timing import milliseconds
 from pyro_models import layers
 
 BATCH_SIZES = (1, 4, 16, 64, 256, 1024)
@@ -56,18 +57,11 @@ def variance_table(repeats: int) -> list[str]:
     return lines
 
 
-def milliseconds(steps: dict, x: torch.Tensor, rounds: int) -> dict[str, float]:
-    """Median CPU time of forward and backward. The steps take turns, so they share any noise."""
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(rounds + 2):
-        for name, (layer, step) in steps.items():
-            start = time.process_time()
-            output, divergence = step(layer, x)
-            (output.square().sum() + divergence).backward()
-            times[name].append(time.process_time() - start)
-            layer.zero_grad()
-            x.grad = None
-    return {name: 1e3 * statistics.median(values[2:]) for name, values in times.items()}
+def forward_and_backward(layer: nn.Module, step: Callable, x: torch.Tensor) -> None:
+    output, divergence = step(layer, x)
+    (output.square().sum() + divergence).backward()
+    layer.zero_grad()
+    x.grad = None
 
 
 def time_table(peer, rounds: int) -> list[str]:
@@ -85,7 +79,9 @@ def time_table(peer, rounds: int) -> list[str]:
                 theirs = peer_layer(getattr(peer, name), arguments)
                 steps["peer"] = theirs, lambda layer, x: (layer(x, return_kl=False), 0)
                 steps["peer+kl"] = theirs, lambda layer, x: layer(x)
-            times = milliseconds(steps, torch.randn(shape, requires_grad=True), rounds)
+            x = torch.randn(shape, requires_grad=True)
+            rivals = {key: partial(forward_and_backward, *step, x) for key, step in steps.items()}
+            times = milliseconds(rivals, rounds)
             times["ratio"] = times["ours"] / times["plain"]
             columns = "plain", "ours", "ratio", "ours+kl", "peer", "peer+kl"
             cells = (f"{times[key]:.2f}" if key in times else "" for key in columns)
