@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -57,10 +56,3 @@ def evaluating(module: nn.Module, seed: int | None = None) -> Iterator[None]:
 def fingerprint(module: nn.Module) -> list[float]:
     """A few numbers that change when the module is trained or loaded."""
     return [weight.detach().cpu().double().sum().item() for weight in module.parameters()]
-
-
-def positive_integer(argument: str, value: Any) -> int:
-    """A size that a constructor was given."""
-    if not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{argument} must be a positive integer; got {value!r}.")
-    return int(value)

@@ -20,8 +20,9 @@ from inference.mcmc.layout import STATISTICS
 from inference.mcmc.output import Output, finished_draws
 from inference.mcmc.remote import run_on_executor
 from inference.mcmc.starts import Values, check_points, log_densities, starting_states
-from inference.mcmc.state import Run, Settings, check_count
+from inference.mcmc.state import Run, Settings
 from inference.mcmc.threads import Job, Outcome, run_here
+from inference.options import check_count
 from inference.program import ModelError, Potential
 from inference.progress import tqdm
 from inference.results import check_labels, load_arviz, to_arviz
@@ -86,7 +87,7 @@ def sample(
     settings = Settings(warmup, target_accept, max_depth)
     cores = _available_cores() if cores is None else cores
     for name, count in [("draws", draws), ("chains", chains), ("cores", cores)]:
-        check_count(name, count, 1)
+        check_count(name, count)
     if seed is not None:
         check_count("seed", seed, 0)
     if checkpoint is not None:

@@ -1,25 +1,15 @@
 """Plain values that describe a run. They cross process boundaries and go into checkpoints."""
 
-import math
 from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any, NamedTuple
+from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 
 from inference.mcmc.layout import STATISTIC_COUNT
+from inference.options import check_count
 
 MAX_DEPTH = 30  # a billion gradients for one draw
-
-
-def check_count(name: str, value: Any, least: int, most: float = math.inf) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
-        limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise ValueError(f"{name} must be an integer {limits}, but is {value!r}.")
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,9 @@ from torch.distributions.constraints import Constraint, real
 
 from inference.mcmc.density import Density
 from inference.mcmc.layout import STATISTICS
-from inference.mcmc.state import (
-    ChainState,
-    Metric,
-    Settings,
-    check_count,
-    initial_state,
-    random_words,
-)
+from inference.mcmc.state import ChainState, Metric, Settings, initial_state, random_words
 from inference.mcmc.threads import drive
+from inference.options import check_count
 from inference.program import ModelError, check_names, is_rejection
 
 if TYPE_CHECKING:

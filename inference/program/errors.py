@@ -1,10 +1,11 @@
 """How a model is refused, and which of its exceptions only mean zero density."""
 
-import difflib
 import traceback
 from collections.abc import Iterable, Mapping
 
 import torch
+
+from inference.options import did_you_mean, listed
 
 
 class ModelError(ValueError):
@@ -23,12 +24,11 @@ def check_names(given: Iterable[str], known: Iterable[str], what: str) -> None:
     """Refuse any name in `given` that is not `known`; `what` says where it came from."""
     names = dict.fromkeys(known)
     for name in [given] if isinstance(given, str) else given:
-        if name in names:
-            continue
-        nearest = difflib.get_close_matches(str(name), names, n=1, cutoff=0.5)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        listed = ", ".join(map(repr, list(names)[:10])) + (", ..." if len(names) > 10 else "")
-        raise ModelError(f"Unknown name {name!r} in {what}.{hint} Valid names: {listed or 'none'}.")
+        if name not in names:
+            raise ModelError(
+                f"Unknown name {name!r} in {what}.{did_you_mean(name, names)} "
+                f"Valid names: {listed(names) or 'none'}."
+            )
 
 
 def is_rejection(error: BaseException) -> bool:

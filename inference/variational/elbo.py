@@ -1,12 +1,12 @@
 """The negative evidence lower bound, as a module."""
 
 from collections.abc import Callable, Iterator, Mapping
-from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from inference.options import check_count
 from inference.program import PYRO_LOCK, ModelError, elbo_scope, seeded
 from inference.program.arguments import map_arguments
 from inference.variational.annealing import kl_weight
@@ -91,11 +91,8 @@ class ELBO(nn.Module):
         self, model: Callable, guide: Callable | None, particles: int = 1, kl_steps: int = 0
     ) -> None:
         super().__init__()
-        if not isinstance(particles, Integral) or particles < 1:
-            raise ValueError(f"particles must be a positive integer; got {particles!r}.")
-        if not isinstance(kl_steps, Integral) or kl_steps < 0:
-            raise ValueError(f"kl_steps must be a whole number of steps; got {kl_steps!r}.")
-        self.particles, self.kl_steps = int(particles), int(kl_steps)
+        self.particles = check_count("particles", particles)
+        self.kl_steps = check_count("kl_steps", kl_steps, 0)
         self.register_buffer("steps_taken", torch.tensor(0), persistent=kl_steps > 0)
         self.pair = Pair(model, guide, "data")
         self.pair.arguments_vary = True

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from inference.options import check_count
 from inference.program import PYRO_LOCK
 from inference.results.categories import (
     Categories,
@@ -83,8 +84,7 @@ class Fit:
         those of the fit are used. ``keep`` names the sites to store, and ``coords`` and
         ``dims`` label the axes as in ``inference.sample``.
         """
-        if not isinstance(draws, int | np.integer) or draws < 1:
-            raise ValueError(f"draws must be a positive integer; got {draws!r}.")
+        check_count("draws", draws)
         if not args and kwargs is None:
             args, kwargs = self._own_arguments()
         check_codes(categorical_arguments(self.model, args, kwargs), self._categories)
@@ -114,8 +114,7 @@ class Fit:
 
         The arguments are as for :meth:`sample`. ``draws`` from the guide estimate k-hat.
         """
-        if not isinstance(draws, int | np.integer) or draws < 100:
-            raise ValueError(f"k-hat needs at least 100 draws; got {draws!r}.")
+        check_count("draws", draws, 100)
         has_network = bool(self._pair.parameters.layer_weights())
         if not args and kwargs is None:
             try:

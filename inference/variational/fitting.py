@@ -4,11 +4,12 @@ import math
 import os
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
 
+from inference.options import check_count
 from inference.program import PYRO_LOCK, ModelError, seeded
 from inference.results.categories import categorical_arguments, categories_of
 from inference.variational import batch_checks
@@ -165,8 +166,8 @@ def fit(
 
 def _check_options(steps: Any, epochs: Any, batch_size: Any, lr: Any) -> None:
     for name, value in (("steps", steps), ("epochs", epochs), ("batch_size", batch_size)):
-        if value is not None and (not isinstance(value, Integral) or int(value) < 1):
-            raise ValueError(f"{name} must be a positive integer; got {value!r}.")
+        if value is not None:
+            check_count(name, value)
     if steps is not None and epochs is not None:
         raise ValueError("Give steps or epochs, not both.")
     if lr is not None and not (isinstance(lr, Real) and 0 < float(lr) < math.inf):

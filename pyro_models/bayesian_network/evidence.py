@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from inference.options import suggestion
 from pyro_models.bayesian_network.layout import Layout, as_number
-from pyro_models.bayesian_network.variables import NetworkError, distinct_names, suggestion
+from pyro_models.bayesian_network.variables import NetworkError, distinct_names
 
 MISSING = -1
 # States that pandas' readers turn into missing cells unless they are told not to.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from inference.options import suggestion
 from pyro_models.bayesian_network import answers
 from pyro_models.bayesian_network.evidence import case_codes, encode, variable_numbers
 from pyro_models.bayesian_network.layout import Layout
@@ -17,7 +18,6 @@ from pyro_models.bayesian_network.variables import (
     check_table,
     distinct_names,
     ordered_names,
-    suggestion,
     table_from_labels,
     topological_order,
 )

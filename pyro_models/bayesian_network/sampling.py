@@ -1,12 +1,12 @@
 """Drawing cases from a network, each variable after its parents."""
 
 from collections.abc import Iterator
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from inference import jit
+from inference.options import check_count
 from pyro_models.bayesian_network.evidence import MISSING, Evidence
 from pyro_models.bayesian_network.layout import Arrays, Layout
 
@@ -34,11 +34,6 @@ def sample(layout: Layout, n: int, forced: Evidence, seed: int | None) -> Any:
         for v in layout.declared
     }
     return pd.DataFrame(columns, index=pd.RangeIndex(n), copy=False)
-
-
-def check_count(name: str, value: Any, least: int) -> None:
-    if not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}.")
 
 
 def blocks(n: int) -> Iterator[tuple[int, int]]:

@@ -1,9 +1,8 @@
 """A network's variables, and the rules that their tables and arcs must keep."""
 
-import difflib
 import graphlib
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -192,12 +191,3 @@ def topological_order(parents: Mapping[str, Sequence[str]]) -> list[str]:
         return list(graphlib.TopologicalSorter(parents).static_order())
     except graphlib.CycleError as error:
         raise CycleError(error.args[1]) from None
-
-
-def suggestion(name: object, known: Collection[str]) -> str:
-    """The sentence to add to an error about an unknown name."""
-    folded = {choice.casefold(): choice for choice in known}
-    if nearest := difflib.get_close_matches(str(name).casefold(), folded, n=1):
-        return f" Did you mean {folded[nearest[0]]!r}?"
-    listed = ", ".join(map(repr, itertools.islice(known, 10))) + ", ..." * (len(known) > 10)
-    return f" Choose from {listed}." if known else ""

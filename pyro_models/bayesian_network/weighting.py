@@ -13,13 +13,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from inference import jit
+from inference.options import check_count
 from pyro_models.bayesian_network.evidence import MISSING, Evidence
 from pyro_models.bayesian_network.layout import Arrays, Layout
 from pyro_models.bayesian_network.lookahead import leaning_tables
 from pyro_models.bayesian_network.sampling import (
     BLOCK,
     blocks,
-    check_count,
     draw_states,
     find_rows,
     fixed_states,

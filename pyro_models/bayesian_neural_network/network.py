@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 import inference
+from inference.options import check_count
 from inference.program import seeded
 from inference.variational.fitted import Fit
 from pyro_models.arrays import to_tensor
@@ -25,7 +26,7 @@ from pyro_models.bayesian_neural_network.posteriors import as_result
 from pyro_models.bayesian_neural_network.scaling import Scaling
 from pyro_models.bayesian_neural_network.summaries import ClassPrediction, Prediction, Statistics
 from pyro_models.layers import BayesianLayer, sample_posterior, sample_prior, stochastic
-from pyro_models.modules import evaluating, positive_integer, register_parameters
+from pyro_models.modules import evaluating, register_parameters
 from pyro_models.rv import RandomVariable
 
 
@@ -49,7 +50,7 @@ class BayesianNeuralNetwork(nn.Module):
         if not isinstance(net, nn.Module):
             raise TypeError(f"net must be an nn.Module; got {type(net).__name__}.")
         _refuse_prior_processes(net)
-        self.outputs = positive_integer("outputs", outputs)
+        self.outputs = check_count("outputs", outputs)
         self.net, self.head = split_head(net, likelihood, outputs)
         if isinstance(self.head, stochastic.Categorical) and outputs != 1:
             raise ValueError("A categorical likelihood has one label a row; leave out outputs.")
@@ -245,7 +246,7 @@ class BayesianNeuralNetwork(nn.Module):
         self, average: Callable, batches: Iterable, posterior: Any, draws: int, seed: int | None
     ) -> list:
         """``average`` over the posterior for each chunk of rows, so that memory stays flat."""
-        positive_integer("draws", draws)
+        check_count("draws", draws)
         is_fit = isinstance(posterior, Fit)
         # A fit's scope brings back its own weights and buffers, whatever was trained since.
         with evaluating(self, seed), posterior.scope() if is_fit else nullcontext():

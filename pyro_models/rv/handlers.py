@@ -1,6 +1,5 @@
 """``tape`` and ``condition``: Pyro's trace and condition handlers, with checks."""
 
-from difflib import get_close_matches
 from typing import Any
 
 from pyro.poutine import Trace
@@ -9,6 +8,7 @@ from pyro.poutine.trace_messenger import TraceMessenger
 from pyro.poutine.util import site_is_subsample
 from torch.distributions import Independent
 
+from inference.options import suggestion
 from pyro_models.rv.axes import check_value_shape
 from pyro_models.rv.random_variable import RandomVariable
 from pyro_models.rv.sites import WRAPPED_AXES, as_value
@@ -82,9 +82,8 @@ class condition(ConditionMessenger):
         super().__exit__(exc_type, exc_value, traceback)
         missing = [name for name in self.data if name not in self._seen]
         if missing and exc_type is None:
-            nearest = get_close_matches(missing[0], self._seen, n=1, cutoff=0)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else "No named site was drawn."
-            raise ValueError(f"condition was given {missing[0]!r}, which is not a site. {hint}")
+            hint = suggestion(missing[0], sorted(self._seen)) or " No named site was drawn."
+            raise ValueError(f"condition was given {missing[0]!r}, which is not a site.{hint}")
 
     def _pyro_sample(self, msg: Any) -> None:
         name = msg["name"]

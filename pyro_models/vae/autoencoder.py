@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 import inference
+from inference.options import check_count
 from inference.variational import Fit
 from pyro_models.arrays import as_float_tensor, check_width, refuse_entries
 from pyro_models.modules import evaluating, fingerprint, register_parameter, register_parameters
@@ -235,7 +236,7 @@ class VariationalAutoencoder(nn.Module):
             particles = _FLOW_PARTICLES
         if particles is None:
             return torch.distributions.kl_divergence(posterior, self.prior)
-        z = posterior.rsample([_checked_particles(particles)])
+        z = posterior.rsample([check_count("particles", particles)])
         return (posterior.log_prob(z) - self.prior.log_prob(z)).mean(0)
 
     def log_likelihood(
@@ -249,7 +250,7 @@ class VariationalAutoencoder(nn.Module):
         """
         x = self._observations(x)
         per_chunk = max(_ELEMENTS_PER_CHUNK // max(self.input_dim, self.latent_dim, 256), 1)
-        draws = min(_checked_particles(particles), per_chunk)
+        draws = min(check_count("particles", particles), per_chunk)
         chunks = [min(draws, particles - start) for start in range(0, particles, draws)]
         size = per_chunk // draws
         with self._as_fitted(posterior, seed):
@@ -345,9 +346,3 @@ def _normal(loc: Tensor, scale: Tensor) -> Any:
 def _binarized(x: Tensor) -> Tensor:
     """The same distribution as ``torch.bernoulli(x)``, in a fifth of the time."""
     return torch.rand_like(x).lt_(x)
-
-
-def _checked_particles(particles: int) -> int:
-    if particles < 1:
-        raise ValueError(f"particles must be at least 1; got {particles}.")
-    return particles

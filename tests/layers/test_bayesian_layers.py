@@ -235,7 +235,7 @@ def test_bayesianize_refuses_what_it_cannot_convert():
     tied[1].weight = tied[0].weight
     for arguments, message in [
         ((tied,), "shared"),
-        ((pretrained(), ["3.1"]), r"nearest are \['3.0'"),
+        ((pretrained(), ["3.1"]), "Did you mean '3.0'"),
         ((pretrained(), ["1"]), "holds no layer"),
         ((nn.LazyLinear(2),), "lazy"),
     ]:

@@ -123,7 +123,7 @@ def test_extreme_features_keep_their_digits():
 def test_mistakes_are_refused():
     with pytest.raises(ValueError, match=r"2 features for each unit.*\(4, 3\)"):
         stochastic.Normal()(torch.zeros(4, 3))
-    with pytest.raises(ValueError, match="units must be a positive integer"):
+    with pytest.raises(ValueError, match="units must be an integer of at least 1"):
         stochastic.Poisson(0)
     with pytest.raises(ValueError, match="give units too"):
         stochastic.Poisson(in_features=3)

@@ -65,7 +65,7 @@ def test_seeds_sizes_and_many_states():
     assert network.sample(9000, seed=0)["a"].nunique() == 300
     assert network.sample(0).shape == (0, 2)
     for n in (-1, 2.5):
-        with pytest.raises(ValueError, match="whole number"):
+        with pytest.raises(ValueError, match="n must be an integer"):
             network.sample(n)
 
 

@@ -6,9 +6,10 @@ import re
 
 import numpy as np
 
+from inference.options import suggestion
 from pyro_models.bayesian_network.formats.bif_text import BifText
 from pyro_models.bayesian_network.formats.draft import Draft, excerpt
-from pyro_models.bayesian_network.variables import NetworkError, suggestion
+from pyro_models.bayesian_network.variables import NetworkError
 
 _KEYWORD = re.compile(r"\s*+(table|default|property)\b")
 _STATEMENT = re.compile(r";((?:\s*+\([^()]*+\))?[^;]*+)")

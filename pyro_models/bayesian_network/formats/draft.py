@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from inference.options import suggestion
 from pyro_models.bayesian_network.variables import (
     CycleError,
     NetworkError,
     Variable,
     first_bad_row,
-    suggestion,
     topological_order,
 )
 

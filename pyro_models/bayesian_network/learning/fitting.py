@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from inference.options import check_count
 from pyro_models.bayesian_network.evidence import MISSING, encode, variable_numbers
 from pyro_models.bayesian_network.layout import Layout
 from pyro_models.bayesian_network.learning.gaps import Gaps, split
 from pyro_models.bayesian_network.learning.gibbs import Chain
 from pyro_models.bayesian_network.learning.hidden import Hidden
 from pyro_models.bayesian_network.learning.posterior import Posterior, mixture_draws, open_widths
-from pyro_models.bayesian_network.sampling import check_count
 from pyro_models.bayesian_network.variables import NetworkError
 
 if TYPE_CHECKING:

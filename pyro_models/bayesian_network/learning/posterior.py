@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.special import betaincinv
 
+from inference.options import check_count
 from pyro_models.bayesian_network.layout import Arrays
 from pyro_models.bayesian_network.learning.gibbs import dirichlet
-from pyro_models.bayesian_network.sampling import check_count
 
 if TYPE_CHECKING:
     from pyro_models.bayesian_network.network import BayesianNetwork
@@ -69,7 +69,7 @@ class Posterior:
 
     def tables(self, n: int, seed: int | None = None) -> dict[str, np.ndarray]:
         """``n`` joint posterior draws of all tables, ``{variable: (n, *table shape)}``."""
-        check_count("n", n, 1)
+        check_count("n", n)
         rng = np.random.default_rng(seed)
         draws, alpha = np.empty((n, len(self._known))), self._known.copy()
         for draw, completion in enumerate(np.resize(rng.permutation(len(self._counts)), n)):

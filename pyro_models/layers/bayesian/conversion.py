@@ -1,7 +1,6 @@
 """Make an existing network Bayesian."""
 
 import copy
-import difflib
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn.modules.batchnorm import _NormBase
 
+from inference.options import suggestion
 from pyro_models.layers.base import BayesianLayer
 from pyro_models.layers.bayesian import convolution, linear
 from pyro_models.layers.bayesian.embedding import EmbeddingReparameterization
@@ -95,8 +95,8 @@ def _chosen(net: nn.Module, names: Any, twins: dict[type, type]) -> dict[nn.Modu
     chosen = {}
     for name in names:
         if name not in modules:
-            nearest = difflib.get_close_matches(str(name), modules, 3, cutoff=0)
-            raise ValueError(f"The network has no layer named {name!r}. The nearest are {nearest}.")
+            hint = suggestion(name, [path for path in modules if path])
+            raise ValueError(f"The network has no layer named {name!r}.{hint}")
         within = list(modules[name].named_modules(prefix=name))
         found = {module: path for path, module in within if type(module) in twins}
         if not found and any(isinstance(module, BayesianLayer) for _, module in within):

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from inference.options import check_count
 from pyro_models.layers.reversible.base import Reversible
 from pyro_models.layers.reversible.curves import Curve, Line, Spline
 from pyro_models.layers.reversible.made import MADE
 from pyro_models.layers.reversible.shapes import broadcast, check_features, checked_context
-from pyro_models.modules import positive_integer
 
 
 class Autoregressive(Reversible):
@@ -29,7 +29,7 @@ class Autoregressive(Reversible):
         super().__init__()
         self.curve, self.reads_context = curve, context_features > 0
         self.network = MADE(
-            positive_integer("features", features),
+            check_count("features", features),
             1,
             curve.size,
             hidden_dims,

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from inference.options import check_count
 from pyro_models.layers.reversible.base import Reversible
 from pyro_models.layers.reversible.curves import Curve, Line, Spline
 from pyro_models.layers.reversible.inputs import PromotedLinear
 from pyro_models.layers.reversible.shapes import check_features, checked_context, joined
-from pyro_models.modules import positive_integer
 
 
 class Coupling(Reversible):
@@ -32,10 +32,10 @@ class Coupling(Reversible):
         super().__init__()
         self.curve, self.context_features = curve, context_features
         self.reads_context = context_features > 0
-        kept = _checked_mask(mask, positive_integer("features", features), context_features)
+        kept = _checked_mask(mask, check_count("features", features), context_features)
         self.register_buffer("order", (~kept).int().argsort(stable=True))
         self._sizes = [int(kept.sum()), int((~kept).sum())]
-        hidden = [positive_integer("hidden_dims", width) for width in hidden_dims]
+        hidden = [check_count("hidden_dims", width) for width in hidden_dims]
         widths = [context_features + self._sizes[0], *hidden]
         output = PromotedLinear(widths[-1], curve.size * self._sizes[1])
         nn.init.zeros_(output.weight)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pyro_models.modules import positive_integer
+from inference.options import check_count
 
 # These keep each layer's condition number within what float32 can invert.
 _MAX_LOG_SCALE = 7.0
@@ -51,7 +51,7 @@ class Spline:
     bound: float
 
     def __post_init__(self) -> None:
-        if positive_integer("bins", self.bins) < 2 or not 0 < self.bound < math.inf:
+        if check_count("bins", self.bins) < 2 or not 0 < self.bound < math.inf:
             raise ValueError(
                 f"A spline needs at least 2 bins and a positive bound; got bins={self.bins}, "
                 f"bound={self.bound}."

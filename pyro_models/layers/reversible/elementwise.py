@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import transforms
 
+from inference.options import check_count
 from pyro_models.layers.reversible.adapters import TransformLayer
 from pyro_models.layers.reversible.base import Reversible
 from pyro_models.layers.reversible.inputs import IS_DATA, is_latent
 from pyro_models.layers.reversible.shapes import sum_last
-from pyro_models.modules import positive_integer
 
 
 class Exp(TransformLayer):
@@ -63,7 +63,7 @@ class Affine(Reversible):
     def __init__(self, features: int | Sequence[int]) -> None:
         super().__init__()
         sizes = features if isinstance(features, Sequence) else [features]
-        shape = [positive_integer("features", size) for size in sizes]
+        shape = [check_count("features", size) for size in sizes]
         self.event_dim = len(shape)
         self.loc = nn.Parameter(torch.zeros(shape))
         self.log_scale = nn.Parameter(torch.zeros(shape))

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from inference.options import check_count
 from pyro_models.layers.reversible.inputs import context_for, floats_for, promoted_linear
 from pyro_models.layers.reversible.permutation import checked_permutation
 from pyro_models.layers.reversible.shapes import check_features, checked_context, joined
-from pyro_models.modules import positive_integer
 
 
 class MaskedLinear(nn.Linear):
@@ -65,9 +65,9 @@ class MADE(nn.Module):
         context_features: int = 0,
     ) -> None:
         super().__init__()
-        self.length = length = positive_integer("length", length)
-        self.in_features = in_features = positive_integer("in_features", in_features)
-        self.out_features = positive_integer(
+        self.length = length = check_count("length", length)
+        self.in_features = in_features = check_count("in_features", in_features)
+        self.out_features = check_count(
             "out_features", in_features if out_features is None else out_features
         )
         self.context_features = context_features
@@ -77,7 +77,7 @@ class MADE(nn.Module):
 
         steps = torch.arange(length)
         first = 0 if context_features else 1  # without a context, step 0 has nothing to read
-        widths = [positive_integer("hidden_dims", width) for width in hidden_dims]
+        widths = [check_count("hidden_dims", width) for width in hidden_dims]
         ready = [
             functional.pad((steps + 1).repeat_interleave(in_features), (context_features, 0)),
             *(first + torch.arange(width) * (length - first) // width for width in widths),

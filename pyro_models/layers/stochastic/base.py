@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from inference.options import check_count
 from pyro_models.arrays import as_float_tensor
-from pyro_models.modules import positive_integer
 from pyro_models.rv import RandomVariable, random_variable
 
 
@@ -39,11 +39,11 @@ class StochasticOutput(nn.Module):
             if in_features is not None:
                 raise ValueError("in_features is the width of the projection; give units too.")
             return
-        width = positive_integer("units", units) * self.parameters_per_unit
+        width = check_count("units", units) * self.parameters_per_unit
         if in_features is None:
             self.projection = nn.LazyLinear(width)
         else:
-            self.projection = nn.Linear(positive_integer("in_features", in_features), width)
+            self.projection = nn.Linear(check_count("in_features", in_features), width)
 
     def forward(self, features: Tensor, value: Any = None) -> RandomVariable:
         """A draw from :meth:`distribution`, or ``value``, which a named layer then observes."""

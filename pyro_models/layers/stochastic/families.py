@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from inference.options import check_count
 from pyro_models import distributions
 from pyro_models.layers.stochastic.base import StochasticOutput
-from pyro_models.modules import positive_integer
 
 
 class Normal(StochasticOutput):
@@ -62,7 +62,7 @@ class MixtureLogistic(StochasticOutput):
         dim: int = -1,
         name: str | None = None,
     ) -> None:
-        self.parameters_per_unit = 3 * positive_integer("components", components)
+        self.parameters_per_unit = 3 * check_count("components", components)
         super().__init__(units, in_features=in_features, dim=dim, name=name)
 
     def build(self, parameters: Tensor) -> Any:
