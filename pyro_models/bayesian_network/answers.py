@@ -66,11 +66,14 @@ def states(layout: Layout, evidence: Evidence, codes: np.ndarray) -> Any:
 
 
 def state_table(layout: Layout, codes: np.ndarray, index: Any = None) -> Any:
-    """A pandas table with a categorical column for each variable."""
+    """A pandas table with a categorical column for each column of ``codes``."""
     import pandas as pd
 
+    kinds = {states: pd.CategoricalDtype(states) for states in set(layout.states)}
     columns = {
-        layout.names[v]: pd.Categorical.from_codes(codes[:, v], layout.states[v], validate=False)
+        layout.names[v]: pd.Categorical.from_codes(
+            codes[:, v], dtype=kinds[layout.states[v]], validate=False
+        )
         for v in layout.declared
     }
-    return pd.DataFrame(columns, index, copy=False)
+    return pd.DataFrame(columns, pd.RangeIndex(len(codes)) if index is None else index, copy=False)

@@ -32,6 +32,11 @@ class Evidence(NamedTuple):
     cut: np.ndarray
     labels: Any
 
+    def named(self, layout: Layout) -> dict[str, str]:
+        """The known states of the first row, by name."""
+        pairs = zip(self.columns, self.codes[0], strict=True)
+        return {layout.names[v]: layout.states[v][code] for v, code in pairs if code != MISSING}
+
 
 def encode(layout: Layout, evidence: Any, do: Mapping[str, Any] | None = None) -> Evidence:
     """A mapping from variables to states, or a pandas table of such rows, under interventions."""

@@ -166,10 +166,4 @@ def _refuse_impossible(
             old = members[name]
             members[name] = replace(old, table=np.full(old.table.shape, 1 / len(old.states)))
         network = type(network)(members.values())
-    impossible = np.isneginf(network._exact.log_probability(known))
-    if impossible.any():
-        row = int(impossible.argmax())
-        pairs = zip(known.columns, known.codes[row], strict=True)
-        case = {layout.names[n]: layout.states[n][code] for n, code in pairs if code != MISSING}
-        place = "" if known.labels is None else f" in row {known.labels[row]}"
-        raise NetworkError(f"The evidence {case}{place} is impossible. Correct it or the tables.")
+    network._exact.refuse_impossible(known)

@@ -7,6 +7,7 @@ import numpy as np
 
 from inference import jit
 from inference.options import check_count
+from pyro_models.bayesian_network.answers import state_table
 from pyro_models.bayesian_network.evidence import MISSING, Evidence
 from pyro_models.bayesian_network.layout import Arrays, Layout
 
@@ -15,8 +16,6 @@ BLOCK = 1024  # draws made together: one variable's states and its table then st
 
 def sample(layout: Layout, n: int, forced: Evidence, seed: int | None) -> Any:
     """A pandas table of ``n`` independent cases under the interventions in ``forced``."""
-    import pandas as pd
-
     check_count("n", n, 0)
     arrays, rng = layout.arrays, np.random.default_rng(seed)
     fixed, limits = fixed_states(forced), thresholds(arrays, arrays.tables)
@@ -26,14 +25,7 @@ def sample(layout: Layout, n: int, forced: Evidence, seed: int | None) -> Any:
     for start, count in blocks(n):
         _draw_cases(arrays, limits, fixed, block, count, rng)
         codes[:, start : start + count] = block[:, :count]
-    kinds = {states: pd.CategoricalDtype(states) for states in set(layout.states)}
-    columns = {
-        layout.names[v]: pd.Categorical.from_codes(
-            codes[v], dtype=kinds[layout.states[v]], validate=False
-        )
-        for v in layout.declared
-    }
-    return pd.DataFrame(columns, index=pd.RangeIndex(n), copy=False)
+    return state_table(layout, codes.T)
 
 
 def blocks(n: int) -> Iterator[tuple[int, int]]:

@@ -15,6 +15,7 @@ import numpy as np
 from inference import jit
 from inference.options import check_count
 from pyro_models.bayesian_network.evidence import MISSING, Evidence
+from pyro_models.bayesian_network.exact.pruning import with_ancestors
 from pyro_models.bayesian_network.layout import Arrays, Layout
 from pyro_models.bayesian_network.lookahead import leaning_tables
 from pyro_models.bayesian_network.sampling import (
@@ -78,8 +79,8 @@ def likelihood_weighting(
     observed = (fixed != MISSING) & ~known.cut
     wanted = observed.copy()
     wanted[targets] = True
-    weighted, order = (_with_ancestors(arrays, m, known.cut) for m in (observed, wanted))
-    tables, order = arrays.tables, np.flatnonzero(order)
+    weighted = with_ancestors(arrays, observed, known.cut)
+    tables, order = arrays.tables, np.flatnonzero(with_ancestors(arrays, wanted, known.cut))
     leaning = leaning_tables(arrays, np.flatnonzero(weighted), fixed) if observed.any() else tables
     limits = np.concatenate([thresholds(arrays, tables), thresholds(arrays, leaning)])
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -99,8 +100,7 @@ def _effective_draws(layout: Layout, sums: _Sums, known: Evidence, draws: int) -
     total, squares = sums.overall
     if total > 0 and total**2 / squares >= MIN_EFFECTIVE_DRAWS:
         return float(total**2 / squares)
-    pairs = zip(known.columns, known.codes[0], strict=True)
-    case = f"{ {layout.names[v]: layout.states[v][code] for v, code in pairs}!r:.200}"
+    case = f"{known.named(layout)!r:.200}"
     if total == 0:
         raise NetworkError(
             f"None of {draws:,} draws allows the evidence {case}: it is impossible, or too rare "
@@ -134,17 +134,6 @@ def _estimate(
     log_probability = sums.log_largest + math.log(total / draws)
     error = math.sqrt(max(1 / effective - 1 / draws, 0))
     return Estimate(marginals, standard_errors, effective, log_probability, error)
-
-
-@jit.cached()
-def _with_ancestors(arrays: Arrays, marked: np.ndarray, cut: np.ndarray) -> np.ndarray:
-    """The marked variables and their ancestors, stopping short of those that are cut."""
-    marked = marked & ~cut
-    for v in range(len(marked) - 1, -1, -1):
-        if marked[v]:
-            for member in arrays.families[arrays.family_starts[v] : arrays.family_starts[v + 1]]:
-                marked[member] = not cut[member]
-    return marked
 
 
 @jit.cached()

@@ -80,6 +80,10 @@ class Exact:
         """``log P(evidence)``."""
         return self._answer(rows.PROBABILITY, evidence, (), 0)[1]
 
+    def refuse_impossible(self, evidence: Evidence) -> None:
+        """Raise if some row has probability zero."""
+        self._possible(rows.PROBABILITY, evidence, (), 0)
+
     def _possible(
         self, question: int, evidence: Evidence, targets: Sequence[int], width: int
     ) -> np.ndarray:
@@ -125,9 +129,9 @@ class Exact:
             except NetworkError:  # less evidence can make a larger query
                 is_needed = True
             cells[cell] = code if is_needed else MISSING
-        known = [(v, code) for v, code in zip(case.columns, cells, strict=True) if code != MISSING]
+        known = case.named(layout).items()
         seen, forced = (
-            {layout.names[v]: layout.states[v][code] for v, code in known if case.cut[v] == is_cut}
+            {name: state for name, state in known if case.cut[layout.index[name]] == is_cut}
             for is_cut in (False, True)
         )
         place = "" if evidence.labels is None else f" in row {evidence.labels[row]}"

@@ -9,6 +9,19 @@ native = jit.cached(nogil=True, error_model="numpy")
 
 
 @native
+def with_ancestors(net: Arrays, marked: np.ndarray, cut: np.ndarray) -> np.ndarray:
+    """The mask of the marked variables and their ancestors, stopping short of those ``cut``."""
+    marked = marked.copy()
+    for child in range(len(marked) - 1, -1, -1):
+        if cut[child]:
+            marked[child] = False
+        elif marked[child]:
+            for entry in range(net.family_starts[child], net.family_starts[child + 1]):
+                marked[net.families[entry]] = True
+    return marked
+
+
+@native
 def needed_tables(
     net: Arrays, seen: np.ndarray, cut: np.ndarray, targets: np.ndarray, conditional: bool
 ) -> np.ndarray:
@@ -20,12 +33,7 @@ def needed_tables(
     needed = seen.copy()
     for target in targets:
         needed[target] = True
-    for child in range(len(needed) - 1, -1, -1):
-        if cut[child]:
-            needed[child] = False
-        elif needed[child]:
-            for entry in range(net.family_starts[child], net.family_starts[child + 1]):
-                needed[net.families[entry]] = True
+    needed = with_ancestors(net, needed, cut)
     tables = np.flatnonzero(needed)
     if not conditional:
         return tables
