@@ -18,13 +18,13 @@ def read_rows(path: Path | None, ignored: list[str]) -> np.ndarray:
     if path is None:
         return load_digits().data / 16
     if path.suffix.lower() == ".npy":
-        array = np.load(path, allow_pickle=False)
+        array = files.read_array(path)
         return array.reshape(len(array), -1).astype(float)
     table = files.read_table(path)
     numbered = list(table) == [str(index) for index in range(table.shape[1])]
     if pd.to_numeric(table.columns, errors="coerce").notna().all() and not numbered:
         raise ValueError(f"{path} starts with numbers. Add a header of column names.")
-    table = table.drop(columns=[files.column(table, name).name for name in ignored])
+    table = table.drop(columns=[files.heading(table, name) for name in ignored])
     remedy = "Correct it, remove any title above the header, or leave the column out with --ignore"
     return np.column_stack([files.numbers(table, name, remedy) for name in table])
 

@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import files
 import matplotlib.pyplot as plt
 import numpy as np
 import pyro
@@ -49,8 +50,8 @@ class ConvolutionalVAE(nn.Module):
 
 
 def read_images(path: Path | None) -> Tensor:
-    images = load_digits().images if path is None else np.load(path, allow_pickle=False)
-    is_stack = isinstance(images, np.ndarray) and images.ndim == 3 and len(images) > 1
+    images = load_digits().images if path is None else files.read_array(path)
+    is_stack = images.ndim == 3 and len(images) > 1
     if not is_stack or not np.isin(images, range(256)).all() or not images.any():
         raise ValueError(
             f"{path} must hold one array (images, height, width) of whole numbers from 0 to 255, "

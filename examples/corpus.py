@@ -1,4 +1,4 @@
-"""Reading documents, and splitting them into words in any script."""
+"""Reading documents, and splitting them into words."""
 
 import re
 import unicodedata
@@ -27,7 +27,6 @@ def words(text: str) -> list[str]:
 def read_documents(path: Path) -> dict[str, str]:
     """By name, the lines of a file or the .txt files under a folder, unless blank or hidden."""
     if path.is_dir():
-        path = path.resolve()
         visible = [
             file
             for file in sorted(path.rglob("*"))
@@ -35,7 +34,12 @@ def read_documents(path: Path) -> dict[str, str]:
         ]
         if others := [file for file in visible if file.suffix.lower() != ".txt"]:
             print(f"Left out {len(others)} files that do not end in .txt, such as {others[0].name}")
-        texts = {str(f): files.read_text(f) for f in visible if f.suffix.lower() == ".txt"}
+        # The leading ./ keeps a spreadsheet from running a name such as =1+1.txt as a formula.
+        texts = {
+            f"./{file.relative_to(path).as_posix()}": files.read_text(file)
+            for file in visible
+            if file.suffix.lower() == ".txt"
+        }
     else:
         lines = files.read_text(path).split("\n")
         texts = {f"line {number}": line for number, line in enumerate(lines, 1)}

@@ -1,4 +1,4 @@
-"""Reading users' tables and texts. A bad file raises ValueError with its name and line."""
+"""Reading users' tables, texts and arrays. A bad file raises ValueError with its name and line."""
 
 import csv
 import io
@@ -21,6 +21,23 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.")
     return text
+
+
+def read_array(path: Path) -> np.ndarray:
+    """The finite numbers of a .npy file, with one example along the first axis."""
+    with path.open("rb") as file:
+        try:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+        except ValueError as error:
+            raise ValueError(
+                f"{path} holds no array of numbers. Write one with numpy.save."
+            ) from error
+    if array.dtype.kind not in "biuf" or not array.ndim or not array.size:
+        raise ValueError(f"{path} must hold rows of numbers, not {array.dtype} {array.shape}.")
+    if not np.isfinite(array).all():
+        row = np.argwhere(~np.isfinite(array))[0, 0]
+        raise ValueError(f"{path} has a missing or infinite value in row {row}. Remove the row.")
+    return array
 
 
 def read_table(path: Path) -> pd.DataFrame:
@@ -63,15 +80,20 @@ def read_table(path: Path) -> pd.DataFrame:
     return table
 
 
-def column(table: pd.DataFrame, name: str) -> pd.Series:
-    """The column called ``name``, in any letter case, with no cell left empty."""
+def heading(table: pd.DataFrame, name: str) -> str:
+    """The header's spelling of ``name``, which may differ in letter case."""
     matches = [label for label in table if label.casefold() == name.casefold()]
     if name not in table and len(matches) != 1:
         raise ValueError(
             f"{table.attrs['path']} has no column {name!r}, only {list(table)}. The header must "
             "be the first row, with no title above it; --help shows how to name other columns."
         )
-    cells = table[name if name in table else matches[0]]
+    return name if name in table else matches[0]
+
+
+def column(table: pd.DataFrame, name: str) -> pd.Series:
+    """The column called ``name``, with no cell left empty."""
+    cells = table[heading(table, name)]
     refuse_cells(cells, cells == "", "is empty. Fill it in or remove the row")
     return cells
 

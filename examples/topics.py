@@ -1,5 +1,6 @@
 """Find topics, and topics of topics, in text with a deep exponential family."""
 
+import csv
 import json
 import math
 import re
@@ -78,7 +79,14 @@ def score(documents: dict[str, str], folder: Path, seed: int, path: Path) -> Non
     unknown = counts.getnnz(1) == 0
     shares.loc[unknown] = math.nan
     print(f"{len(shares)} documents, {unknown.sum()} of them without a word that the model knows")
-    shares.to_csv(path, index_label="document", float_format="%.4f", errors="backslashreplace")
+    shares.to_csv(
+        path,
+        index_label="document",
+        float_format="%.4f",
+        quoting=csv.QUOTE_NONNUMERIC,  # some spreadsheets also split a name at a semicolon
+        encoding="utf-8-sig",
+        errors="backslashreplace",
+    )
     print(f"Saved {path}")
 
 

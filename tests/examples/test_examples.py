@@ -99,6 +99,25 @@ def test_topics_separates_two_subjects(example, capsys):
     assert Path("output/topics.png").exists()
 
 
+def test_an_ignored_column_may_have_gaps(example):
+    path = write("data.csv", "a,Notes\n1,checked\n2,\n")
+    assert example("autoencoder").read_rows(path, ["notes"]).tolist() == [[1], [2]]
+
+
+@pytest.mark.parametrize("name", ["autoencoder", "convolutional_vae"])
+def test_bad_arrays_are_refused_by_name(example, name):
+    np.save("words.npy", ["a", "b"])
+    np.save("gap.npy", [[1.0], [np.nan]])
+    for path, message in [
+        (write("empty.npy", ""), "holds no array"),
+        (write("table.npy", CLEAN), "holds no array"),
+        ("words.npy", "must hold rows of numbers"),
+        ("gap.npy", "has a missing or infinite value in row 1"),
+    ]:
+        with pytest.raises(ValueError, match=f"{path} {message}"):
+            example(name).main([str(path)])
+
+
 def test_a_total_in_an_ignored_column_is_refused(example):
     write("data.csv", "id,a\nfirst,1\nsecond,2\nTotal,3\n")
     with pytest.raises(ValueError, match="line 4: 'Total' looks like a summary"):
@@ -114,7 +133,7 @@ def test_a_total_in_an_ignored_column_is_refused(example):
         ("학교 матч", ["학교", "матч"]),
     ],
 )
-def test_words_are_found_in_any_script(example, text, words):
+def test_words_are_found_in_many_scripts(example, text, words):
     assert example("corpus").words(text) == words
 
 
@@ -124,7 +143,9 @@ def test_a_folder_gives_its_visible_text_files(example, capsys):
         write(f".texts/{folder}/a.TXT", folder)
     for name, content in {"._a.txt": b"\0\xff", "photo.jpg": b"\xff", "empty.txt": b""}.items():
         write(f".texts/{name}", content)
-    assert list(example("corpus").read_documents(Path(".texts")).values()) == ["sub.txt"]
+    write(".texts/=1+1.txt", "sum")
+    found = example("corpus").read_documents(Path(".texts"))
+    assert found == {"./=1+1.txt": "sum", "./sub.txt/a.TXT": "sub.txt"}
     assert "photo.jpg" in capsys.readouterr().out
 
 
