@@ -12,7 +12,14 @@ import scipy.sparse
 import torch
 from pyro.poutine.messenger import unwrap
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
 
 from inference.program import ModelError
 from inference.variational.pair import Pair
@@ -107,9 +114,8 @@ class Loaded:
                 "loader is used up after one pass. Pass a DataLoader or a list of batches."
             )
         self.loader, self.kwargs, self.pair, self.transform = loader, kwargs, pair, transform
-        if isinstance(loader, DataLoader) and loader.batch_size and _is_indexed(loader):
-            # The sampler may visit only a part of the data set.
-            self.steps_per_epoch, total = len(loader), len(loader.sampler)  # type: ignore[arg-type]
+        if (total := _rows_sampled_from(loader)) is not None:
+            self.steps_per_epoch = len(loader)
         else:
             sizes = [_batch_length(as_batch(item)) for item in loader]
             self.steps_per_epoch, total = len(sizes), sum(sizes)
@@ -292,8 +298,22 @@ def _keys_of_length(batch: Batch, rows: int) -> list[Key]:
     return [key for key, size in lengths(batch).items() if size == rows]
 
 
-def _is_indexed(loader: DataLoader) -> bool:
-    return not isinstance(loader.dataset, IterableDataset)
+def _rows_sampled_from(loader: Any) -> int | None:
+    """How many rows the batches stand for, or None if they must be counted."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return None
+    batches = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    if type(batches) is not BatchSampler:
+        return None
+    sampler: Any = batches.sampler
+    # These two draw num_samples rows an epoch, which says nothing of how much data there is.
+    if isinstance(sampler, RandomSampler):
+        return len(sampler.data_source)
+    if isinstance(sampler, WeightedRandomSampler):
+        return int(sampler.weights.count_nonzero())
+    if isinstance(sampler, SequentialSampler) and batches.drop_last:
+        return len(batches) * batches.batch_size  # the last rows are never seen
+    return len(sampler)
 
 
 def _batch_length(batch: Batch) -> int:

@@ -9,7 +9,7 @@ import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal, AutoNormalMessenger
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset, WeightedRandomSampler
 
 import inference
 from inference import ModelError
@@ -158,6 +158,23 @@ def test_an_epoch_averages_to_the_full_loss(args, options):
     losses = fit(point_model, None, *args, epochs=1, lr=1e-12, **options).losses
     assert len(losses) == 4
     assert losses.mean() == pytest.approx(-dist.Normal(0.0, 1.0).log_prob(Y).sum().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [
+        ({"sampler": RandomSampler(range(60), True, 600)}, 60),
+        ({"sampler": RandomSampler(range(60), False, 25)}, 60),
+        ({"sampler": WeightedRandomSampler([1] * 40 + [0] * 20, 600)}, 40),
+        ({"sampler": range(30)}, 30),
+        ({"drop_last": True}, 50),
+        ({"drop_last": True, "shuffle": True}, 60),
+    ],
+)
+def test_each_row_that_a_loader_can_yield_counts_once(options, rows):
+    loader = DataLoader(torch.zeros(60), 25, **options)
+    losses = fit(point_model, None, loader=loader, steps=1).losses
+    assert losses[0] == pytest.approx(rows * np.log(2 * np.pi) / 2)
 
 
 @pytest.mark.parametrize("sparse", [scipy.sparse.coo_matrix, lambda x: x.to_sparse()])
