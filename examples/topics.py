@@ -61,7 +61,7 @@ def load_model(folder: Path) -> tuple[DeepExponentialFamily, list[str]]:
     try:
         settings = json.loads(files.read_text(folder / SETTINGS))
     except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError) as error:
-        raise ValueError(f"{folder} holds no model. Give an earlier run's --output.") from error
+        raise ValueError(f"{folder} holds no model. Give the one that a fit named.") from error
     if settings.get("version") != VERSION:
         raise ValueError(f"{folder / SETTINGS} is not of format version {VERSION}. Fit again.")
     model = DeepExponentialFamily(len(settings["vocabulary"]), settings["units"], settings["shape"])
@@ -113,7 +113,7 @@ def main(arguments: list[str] | None = None) -> None:
         "--stop-words", type=Path, help="a file of words to ignore, beside English's"
     )
     parser.add_argument(
-        "--model", type=Path, help="an earlier run's --output: score the data with its topics"
+        "--model", type=Path, help="the folder of a saved model: score the data with its topics"
     )
     options = parser.parse_args(arguments)
     if options.model and not options.data:
@@ -132,9 +132,12 @@ def main(arguments: list[str] | None = None) -> None:
     torch.manual_seed(options.seed)
     model = DeepExponentialFamily(len(vocabulary), options.units, SHAPE)
     fit = model.fit(counts, steps=options.steps, seed=options.seed)
-    fit.save(options.output / WEIGHTS)
+    # Named after the data, so that fitting other documents leaves this model alone.
+    folder = options.output / f"{options.data.resolve().stem if options.data else 'python'}_topics"
+    folder.mkdir(exist_ok=True)
+    fit.save(folder / WEIGHTS)
     settings = {"version": VERSION, "units": model.units, "shape": SHAPE, "vocabulary": vocabulary}
-    (options.output / SETTINGS).write_text(json.dumps(settings))
+    (folder / SETTINGS).write_text(json.dumps(settings))
 
     words = model.top_words(vocabulary, 8)
     for index, top in enumerate(words):
@@ -146,7 +149,7 @@ def main(arguments: list[str] | None = None) -> None:
             print(f"group {index:2}: {', '.join(parts)}")
     save_topics(model.topics(), words, options.output / "topics.png")
     report.save_losses(fit.losses, "Deep exponential family", options.output / "topics_loss.png")
-    print(f"Saved the model. Score new documents with --model {options.output}")
+    print(f"Saved the model. Score new documents with --model {folder}")
 
 
 if __name__ == "__main__":

@@ -158,7 +158,9 @@ def test_saved_topics_score_new_documents(example, capsys, recwarn):
     assert "4 terms" in capsys.readouterr().out
     assert not [warning for warning in recwarn if "Glyph" in str(warning.message)]
     write("new.txt", f"{subjects[0] * 5}\n\n{subjects[1] * 5}\nunheard")
-    main(["new.txt", "--model", "output"])
+    write("other.txt", "rain storm wind\n" * 10)
+    main(["other.txt", "--units", "2", "--steps", "1"])
+    main(["new.txt", "--model", "output/texts_topics"])
     shares = pd.read_csv("output/topic_shares.csv", index_col=0)
     assert list(shares.index) == ["line 1", "line 3", "line 4"]
     assert "天气" in shares.iloc[0].idxmax().split()[2:4]
