@@ -1,6 +1,8 @@
 """The API reference matches the docstrings, and those cover every public name."""
 
-from docs import build_reference
+import build_reference
+import public_api
+
 from pyro_models import layers
 
 
@@ -10,10 +12,10 @@ def test_reference_is_current():
 
 
 def test_every_public_name_has_a_docstring():
-    assert build_reference.undocumented() == []
+    assert public_api.undocumented() == []
 
 
 def test_a_lost_docstring_is_noticed(monkeypatch):
-    method = build_reference.definition(layers.MADE.generate)
+    method = public_api.definition(layers.MADE.generate)
     monkeypatch.setattr(method, "body", method.body[1:])
-    assert "pyro_models.layers.MADE.generate" in build_reference.undocumented()
+    assert "pyro_models.layers.MADE.generate" in public_api.undocumented()
