@@ -62,6 +62,14 @@ def chunk_size(bytes_per_draw: int, sites: int = 0) -> int:
     return max(1, budget // max(bytes_per_draw, 2**14))
 
 
+def draws_with_torch_alone(draw: Callable[[], dict[str, Tensor]]) -> bool:
+    """Noise from elsewhere, such as NumPy's, would be shared by a whole chunk of draws."""
+    with torch.random.fork_rng(devices=()):
+        first = draw()
+    second = draw()
+    return all(torch.equal(first[name], second[name]) for name in first)
+
+
 def map_draws(
     function: Callable[..., dict[str, Tensor]],
     arrays: Sequence[np.ndarray | Tensor],

@@ -1,6 +1,6 @@
 """Posterior draws from a trained guide."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from inference.program import ModelError, check_names, map_draws, seeded
+from inference.program.vectorise import draws_with_torch_alone
 from inference.results import check_memory, to_arviz
 from inference.results.module_state import capture
 from inference.variational.batches import cover
@@ -95,14 +96,6 @@ def prepare_trained(pair: Pair, batch: Batch) -> None:
             f"The fit has no value for the parameters {untrained[:5]}. Use the model and guide "
             "that were fitted."
         )
-
-
-def draws_with_torch_alone(draw: Callable[[], dict[str, Tensor]]) -> bool:
-    """Noise from elsewhere, such as NumPy's, would be shared by a whole chunk of draws."""
-    with torch.random.fork_rng(devices=()):
-        first = draw()
-    second = draw()
-    return all(torch.equal(first[name], second[name]) for name in first)
 
 
 class _Drawer:

@@ -10,14 +10,11 @@ from pyro.distributions import MultivariateNormal
 from torch import Tensor
 
 from inference.program import elbo_scope, map_draws, seeded
+from inference.program.vectorise import draws_with_torch_alone
 from inference.variational.batch_checks import check_split
 from inference.variational.batches import Slices, choose_batches, cover, lengths
 from inference.variational.diagnosis import Weights
-from inference.variational.drawing import (
-    draws_with_torch_alone,
-    explaining_rounding,
-    prepare_trained,
-)
+from inference.variational.drawing import explaining_rounding, prepare_trained
 from inference.variational.joint_normal import JointNormal
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch

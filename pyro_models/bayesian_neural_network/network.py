@@ -17,6 +17,7 @@ from inference.variational.fitted import Fit
 from pyro_models.arrays import to_tensor
 from pyro_models.bayesian_neural_network import summaries
 from pyro_models.bayesian_neural_network.batches import as_batches, chunked, refuse_shuffling
+from pyro_models.bayesian_neural_network.draws import in_groups
 from pyro_models.bayesian_neural_network.likelihoods import (
     ConstantNoise,
     rescaled,
@@ -263,9 +264,7 @@ class BayesianNeuralNetwork(nn.Module):
             return [average([self._result_draws(result, *chunk)]) for chunk in chunks]
 
     def _own_draws(self, x: Tensor, y: Any, draws: int) -> Iterator[Statistics]:
-        for _ in range(draws):
-            statistics = self._statistics(x, y, *self._sample_posterior())
-            yield {name: values[None] for name, values in statistics.items()}
+        return in_groups(lambda: self._statistics(x, y, *self._sample_posterior()), draws)
 
     def _result_draws(self, result: Any, x: Tensor, y: Any) -> Statistics:
         def program(x: Tensor, y: Any) -> None:
