@@ -1,7 +1,7 @@
 """Build an ArviZ result, and read one back."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,22 +81,13 @@ def to_arviz(
                     dim = f"{name}_dim_{axis}"
                 axes.append(dim)
             variables[name] = axes, array
-        dataset: Any = xarray.Dataset(variables, attrs=attributes if leading else {})
         if group in learned:
             # Parameter names hold characters that netCDF forbids, so they travel as text.
-            dataset.attrs.update(
-                format_version=_PARAMS_FORMAT, names=json.dumps(list(learned[group]))
-            )
+            notes = {"format_version": _PARAMS_FORMAT, "names": json.dumps(list(learned[group]))}
+            datasets[group] = xarray.Dataset(variables, attrs=notes)
         else:
-            dataset = dataset.assign_coords(
-                {
-                    dim: np.asarray(coords[dim])
-                    if dim in coords and len(coords[dim]) == size
-                    else np.arange(size)
-                    for dim, size in dataset.sizes.items()
-                }
-            )
-        datasets[group] = dataset
+            labels = _labels(variables.values(), coords)
+            datasets[group] = xarray.Dataset(variables, labels, attributes if leading else {})
     if not arviz.__version__.startswith("0."):
         return xarray.DataTree.from_dict(datasets)
     return arviz.InferenceData(**datasets)
@@ -125,6 +116,15 @@ def check_labels(
             raise ModelError(
                 f"coords gives {len(labels)} labels for {dim!r}, which has size {max(sizes[dim])}."
             )
+
+
+def _labels(variables: Iterable[tuple], coords: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """For each axis, the labels given if they fit, and otherwise numbers."""
+    return {
+        dim: np.asarray(coords[dim]) if len(coords.get(dim, ())) == size > 0 else np.arange(size)
+        for axes, array in variables
+        for dim, size in zip(axes, array.shape, strict=True)
+    }
 
 
 def _wanted_dims(

@@ -25,7 +25,7 @@ class Poisson(dist.Poisson):
         rate, count = self.rate.double(), value.double()
         # A zero count must not see the rate inside the logarithm, whose slope is infinite at zero.
         log_rate = torch.where(count > 0, rate, 1.0).log()
-        return (count * log_rate - rate - (count + 1).lgamma()).to(self.rate.dtype)
+        return (count * log_rate - rate - _log_factorials(count)).to(self.rate.dtype)
 
 
 class FactorizedPoisson(dist.TorchDistribution):
@@ -95,14 +95,24 @@ def rates_at_counts(loadings: Tensor, weights: Tensor, counts: Tensor) -> Tensor
     """``loadings @ weights`` at the stored entries of the CSR tensor ``counts``, in their order."""
     # The fused loops check no index, so torch is left to refuse shapes that do not match.
     matched = counts.shape == (len(loadings), weights.shape[1]) and len(weights) == len(loadings.T)
-    if matched and loadings.dtype == weights.dtype and _worth_fusing(counts, loadings):
+    if matched and loadings.dtype == weights.dtype and _worth_fusing(counts.values(), loadings):
         return _SampledProduct.apply(loadings, weights, counts)
     return torch.sparse.sampled_addmm(counts.to(loadings.dtype), loadings, weights, beta=0).values()
 
 
-def _worth_fusing(counts: Tensor, loadings: Tensor) -> bool:
-    floats = loadings.dtype in (torch.float32, torch.float64)
-    return floats and loadings.is_cpu and len(counts.values()) >= FUSED_FROM and not is_watched()
+def _worth_fusing(counts: Tensor, like: Tensor) -> bool:
+    floats = like.dtype in (torch.float32, torch.float64)
+    return floats and like.is_cpu and not is_watched() and counts.numel() >= FUSED_FROM
+
+
+def _log_factorials(counts: Tensor) -> Tensor:
+    if counts.requires_grad or not _worth_fusing(counts, counts):
+        return (counts + 1).lgamma()
+    from pyro_models.distributions.kernels import sparse
+
+    result = counts.new_empty(counts.shape)
+    sparse.log_factorials(as_array(counts).ravel(), as_array(result).ravel())
+    return result
 
 
 def _sparse_log_prob(loadings: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
@@ -112,14 +122,7 @@ def _sparse_log_prob(loadings: Tensor, weights: Tensor, counts: Tensor) -> Tenso
     values = values.to(loadings.dtype)
     # The floor keeps a stored zero, or a rate that has underflowed, from giving NaN.
     rates = rates_at_counts(loadings, weights, counts) + torch.finfo(loadings.dtype).tiny
-    if _worth_fusing(counts, loadings):
-        from pyro_models.distributions.kernels import sparse
-
-        log_factorials = values.new_empty(len(values))
-        sparse.log_factorials(as_array(values), as_array(log_factorials))
-    else:
-        log_factorials = (values + 1).lgamma()
-    terms = values * rates.log() - log_factorials
+    terms = values * rates.log() - _log_factorials(values)
     row_sums = torch.segment_reduce(terms, "sum", offsets=counts.crow_indices(), unsafe=True)
     return (row_sums - loadings @ weights.sum(-1)).to(dtype)
 

@@ -90,6 +90,13 @@ def test_poisson_density_of_large_counts_in_float32(count):
     assert density.item() == pytest.approx(expected, abs=1e-3)
 
 
+def test_poisson_density_of_many_counts():
+    counts = torch.arange(6000.0).reshape(3, 2000).T  # not contiguous, and past the table
+    expected = stats.poisson(40.0).logpmf(counts)
+    density = Poisson(torch.tensor(40.0, dtype=torch.float64)).log_prob(counts)
+    np.testing.assert_allclose(density, expected, rtol=1e-12)
+
+
 @pytest.mark.parametrize("leading", [(), (2,), (2, 3)])
 @pytest.mark.parametrize("rate", [0.0, 0.3, 5.0])
 def test_sparse_likelihood_matches_the_dense_one(leading, rate):

@@ -206,7 +206,8 @@ class SparseGaussianProcess(KernelLayer):
         return torch.linalg.cholesky(algebra.add_jitter(self._covariance(points, points)))
 
     def _cross(self, factor: Tensor, x: Tensor) -> Tensor:
-        covariance = self._covariance(self.inducing_points.double(), x)
+        # Transposed, it has the column order that the solver would otherwise copy it into.
+        covariance = self._covariance(x, self.inducing_points.double()).mT
         return torch.linalg.solve_triangular(factor, covariance, upper=False)
 
     def _find_among_inducing_points(self, x: Tensor) -> Tensor | None:
