@@ -1,3 +1,6 @@
+import importlib
+from pathlib import Path
+
 import pytest
 from torch.distributions import Distribution
 
@@ -11,3 +14,11 @@ def zuko():
     for name, value in saved.items():
         setattr(Distribution, name, value)
     return zuko
+
+
+@pytest.fixture
+def example(monkeypatch, tmp_path):
+    """Imports a script of examples/ by name. The test runs in an empty folder."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    monkeypatch.chdir(tmp_path)
+    return importlib.import_module

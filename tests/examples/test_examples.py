@@ -1,4 +1,3 @@
-import importlib
 import re
 from pathlib import Path
 
@@ -6,15 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 CLEAN = "group,value\nNA,1.5\nNA,2.5\nb,-3\n"
-
-
-@pytest.fixture
-def example(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.chdir(tmp_path)
-    return importlib.import_module
 
 
 def write(name, content):

@@ -1,4 +1,3 @@
-import importlib
 import re
 from pathlib import Path
 
@@ -7,10 +6,8 @@ import pytest
 
 
 @pytest.fixture
-def main(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    monkeypatch.chdir(tmp_path)
-    return importlib.import_module("bayesian_cnn").main
+def main(example):
+    return example("bayesian_cnn").main
 
 
 def test_it_tells_dark_colour_images_from_light_ones(main, capsys):

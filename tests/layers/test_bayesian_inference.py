@@ -43,11 +43,6 @@ class Regression(nn.Module):
         layers.sample_posterior(self.net)
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def linear(kind=layers.LinearFlipout):
     prior = layers.NormalPrior(0.0, PRIOR_SCALE)
     return Regression(kind(2, 1, weight_prior=prior, bias_prior=prior))

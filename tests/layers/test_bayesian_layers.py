@@ -30,11 +30,6 @@ CASES = [
 every_layer = pytest.mark.parametrize("name, twin, args, options, shape", CASES)
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def starting_at(scale):
     start = layers.TrainableNormal(scale=scale)
     return {"weight_initializer": start, "bias_initializer": start}

@@ -1,4 +1,3 @@
-import importlib
 import re
 from pathlib import Path
 
@@ -42,24 +41,22 @@ def test_training_closes_most_of_the_gap(kind, train):
 
 
 @pytest.fixture
-def example(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    monkeypatch.chdir(tmp_path)
-    return importlib.import_module("discrete_flow")
+def script(example):
+    return example("discrete_flow")
 
 
-def test_the_example_learns_a_repeating_text(example, capsys):
+def test_the_example_learns_a_repeating_text(script, capsys):
     Path("text.txt").write_text("café!\n" * 200, encoding="utf-8-sig", newline="\r\n")
-    example.main(["text.txt", "--length", "5", "--hidden", "32", "--steps", "300"])
+    script.main(["text.txt", "--length", "5", "--hidden", "32", "--steps", "300"])
     printed = capsys.readouterr().out
     alone, flow = map(float, re.search(r"characters (\S+), flow (\S+)", printed).groups())
     assert "of 6 kinds" in printed and alone == pytest.approx(2.585, abs=0.01) and flow < 1.5
 
 
-def test_the_example_handles_short_wide_and_absent_texts(example):
+def test_the_example_handles_short_wide_and_absent_texts(script):
     Path("short.txt").write_text("Too short.")
     with pytest.raises(ValueError, match="holds 10 characters"):
-        example.main(["short.txt"])
-    codes, alphabet = example.encode("aa" + "".join(map(chr, range(0x4E00, 0x4F00))))
+        script.main(["short.txt"])
+    codes, alphabet = script.encode("aa" + "".join(map(chr, range(0x4E00, 0x4F00))))
     assert len(alphabet) == 128 == codes.max() + 1 and alphabet[codes[0]] == "a"
-    assert len(example.read_characters(None, 1)) > 100_000
+    assert len(script.read_characters(None, 1)) > 100_000

@@ -1,4 +1,3 @@
-import importlib
 from pathlib import Path
 
 import numpy as np
@@ -7,10 +6,8 @@ import pytest
 
 
 @pytest.fixture
-def co2(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    monkeypatch.chdir(tmp_path)
-    return importlib.import_module("co2")
+def co2(example):
+    return example("co2")
 
 
 def sales(years):

@@ -21,11 +21,6 @@ NETWORKS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def normal(*shape):
     return dist.Normal(torch.zeros(shape), 1.0)
 

@@ -13,11 +13,6 @@ from pyro_models.layers import stochastic
 LAYERS = ["Normal", "Bernoulli", "Categorical", "Poisson", "MixtureLogistic"]
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def softplus(raw):
     return np.logaddexp(0, raw)
 

@@ -1,16 +1,8 @@
-import importlib
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
-
-
-@pytest.fixture
-def example(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    monkeypatch.chdir(tmp_path)
-    return importlib.import_module
 
 
 def test_the_convolutional_vae_learns_a_repeated_image(example, capsys):

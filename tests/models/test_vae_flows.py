@@ -15,11 +15,6 @@ AXIS = torch.linspace(-9, 9, 301)
 GRID, LOG_CELL = torch.cartesian_prod(AXIS, AXIS), 2 * (AXIS[1] - AXIS[0]).log()
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def bent(layer):
     """Flows start as the identity, which would hide a missing Jacobian."""
     with torch.no_grad():
