@@ -7,7 +7,6 @@ from typing import Any
 
 import pyro
 import pyro.distributions as dist
-import scipy.sparse
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -15,17 +14,19 @@ from torch.utils.data import DataLoader
 import inference
 from inference.options import check_count
 from inference.variational import Fit
-from pyro_models.arrays import as_float_tensor, check_width, refuse_entries
+from pyro_models.arrays import as_float_tensor
 from pyro_models.modules import evaluating, fingerprint, register_parameter, register_parameters
+from pyro_models.vae.data import (
+    as_matrix,
+    binarized,
+    check_finite,
+    check_probabilities,
+    check_scorable,
+)
 from pyro_models.vae.networks import Decoder, Encoder
 from pyro_models.vae.priors import code_flow, context_features, normal_parameters, split_prior
 
 LIKELIHOODS = ("bernoulli", "normal")
-_GREY = (
-    "A Bernoulli likelihood needs zeros and ones. For grey values scaled to [0, 1], use "
-    ".fit(data, binarize=True), which redraws the pixels at every step, and score binarised "
-    "data; or build the model with likelihood='normal'."
-)
 # Without a floor, a constant feature drives its noise to zero and the likelihood to infinity.
 _LEAST_NOISE = 0.01
 _ELEMENTS_PER_CHUNK = 2**20
@@ -148,9 +149,8 @@ class VariationalAutoencoder(nn.Module):
             if self.likelihood != "bernoulli":
                 raise ValueError("binarize=True is for likelihood='bernoulli'.")
             data = self._matrix(data)
-            outside = ~((data >= 0) & (data <= 1))
-            refuse_entries(data, outside, "Scale the data to [0, 1] to binarise it.")
-            options["batch_fn"] = _binarized
+            check_probabilities(data)
+            options["batch_fn"] = binarized
         else:
             data = self._observations(data)
         if self.likelihood == "normal" and not self.standardized:
@@ -173,7 +173,7 @@ class VariationalAutoencoder(nn.Module):
         if scale.dim() == 2:
             base = dist.MultivariateNormal(loc, scale_tril=scale, validate_args=False)
         else:
-            base = dist.Normal(loc, scale, validate_args=False).to_event(1)
+            base = _normal(loc, scale)
         return base if self.prior_flow is None else self.prior_flow.distribution(base)
 
     def encode(self, x: Any, posterior: Any = None) -> Any:
@@ -183,7 +183,7 @@ class VariationalAutoencoder(nn.Module):
         normal with the mean and spread of each code's draws.
         """
         x = self._matrix(x)
-        refuse_entries(x, ~x.isfinite(), "Drop or fill in missing values.")
+        check_finite(x)
         if posterior is not None:
             return self._normal_of_draws(x, posterior)
         self._check_encoder()
@@ -205,7 +205,7 @@ class VariationalAutoencoder(nn.Module):
             return dist.Bernoulli(logits=output, validate_args=False).to_event(1)
         loc = self.data_loc + self.data_scale * output
         scale = self.data_scale * (_LEAST_NOISE + self.log_noise.exp())
-        return dist.Normal(loc, scale, validate_args=False).to_event(1)
+        return _normal(loc, scale)
 
     def reconstruct(self, x: Any, posterior: Any = None) -> Tensor:
         """The mean of ``p(x | z)`` at the mean code of each row; shape ``(rows, input_dim)``.
@@ -322,27 +322,13 @@ class VariationalAutoencoder(nn.Module):
         return self.posterior_flow.distribution(base, context)
 
     def _matrix(self, x: Any) -> Tensor:
-        x = as_float_tensor(x.toarray() if scipy.sparse.issparse(x) else x, self.prior_loc)
-        if x.dim() > 2 and x.shape[1:].numel() == self.input_dim:
-            x = x.flatten(1)
-        check_width(x.shape, self.input_dim, "input_dim")
-        return x
+        return as_matrix(x, self.input_dim, self.prior_loc)
 
     def _observations(self, x: Any) -> Tensor:
-        """``x`` as a matrix that the likelihood can score."""
         x = self._matrix(x)
-        # One pass decides; the slower search for the entry runs only on bad data.
-        residue = x.addcmul(x, x, value=-1).abs_() if self.likelihood == "bernoulli" else x * 0
-        if residue.sum() != 0:
-            refuse_entries(x, ~x.isfinite(), "Drop or fill in missing values.")
-            refuse_entries(x, residue != 0, _GREY)
+        check_scorable(x, self.likelihood)
         return x
 
 
 def _normal(loc: Tensor, scale: Tensor) -> Any:
     return dist.Normal(loc, scale, validate_args=False).to_event(1)
-
-
-def _binarized(x: Tensor) -> Tensor:
-    """The same distribution as ``torch.bernoulli(x)``, in a fifth of the time."""
-    return torch.rand_like(x).lt_(x)
