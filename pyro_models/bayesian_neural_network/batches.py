@@ -1,10 +1,12 @@
 """Arrays and ``DataLoader``s as one stream of ``(x, y)`` batches."""
 
 from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, IterableDataset
 
 _INPUTS_PER_CHUNK, _ROWS_PER_CHUNK = 2**18, 2**12
 
@@ -29,15 +31,25 @@ def as_batches(x: Any, y: Any, *, labelled: bool) -> Iterator[tuple[Any, Any]]:
         raise ValueError("The DataLoader yields no batches.")
 
 
-def refuse_shuffling(x: Any) -> None:
-    shuffling = RandomSampler | SubsetRandomSampler | WeightedRandomSampler
-    if not isinstance(x, DataLoader):
-        return
-    if isinstance(getattr(x.batch_sampler, "sampler", x.sampler), shuffling):
+def require_every_row_in_order(x: Any) -> None:
+    """Refuse a loader whose results could not be matched to the rows of its data set."""
+    if isinstance(x, DataLoader) and not _keeps_rows(x):
         raise ValueError(
-            "The DataLoader shuffles, so predictions could not be matched to its rows. Build one "
-            "with shuffle=False."
+            "The DataLoader reorders, repeats or drops rows, so the results could not be matched "
+            "to them. Build one with shuffle=False, drop_last=False and no sampler (use a Subset "
+            "for some of the rows), and over an IterableDataset with at most one worker."
         )
+
+
+def _keeps_rows(loader: DataLoader) -> bool:
+    if isinstance(loader.dataset, IterableDataset):
+        return loader.num_workers < 2 and not loader.drop_last
+    if loader.num_workers > 1 and not getattr(loader, "in_order", True):
+        return False
+    batches = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    rows = (row for batch in batches for row in np.ravel(batch).tolist())
+    expected = range(len(loader.dataset))  # type: ignore[arg-type]
+    return all(row == due for row, due in zip_longest(rows, expected))
 
 
 def chunked(batches: Iterable[tuple[Tensor, Any]]) -> Iterator[tuple[Tensor, Any]]:

@@ -16,7 +16,11 @@ from inference.program import seeded
 from inference.variational.fitted import Fit
 from pyro_models.arrays import to_tensor
 from pyro_models.bayesian_neural_network import summaries
-from pyro_models.bayesian_neural_network.batches import as_batches, chunked, refuse_shuffling
+from pyro_models.bayesian_neural_network.batches import (
+    as_batches,
+    chunked,
+    require_every_row_in_order,
+)
 from pyro_models.bayesian_neural_network.draws import in_groups
 from pyro_models.bayesian_neural_network.likelihoods import (
     ConstantNoise,
@@ -24,7 +28,7 @@ from pyro_models.bayesian_neural_network.likelihoods import (
     split_head,
 )
 from pyro_models.bayesian_neural_network.posteriors import as_result
-from pyro_models.bayesian_neural_network.scaling import Scaling
+from pyro_models.bayesian_neural_network.scaling import Scaling, Tally
 from pyro_models.bayesian_neural_network.summaries import ClassPrediction, Prediction, Statistics
 from pyro_models.layers import BayesianLayer, sample_posterior, sample_prior, stochastic
 from pyro_models.modules import evaluating, register_parameters
@@ -74,15 +78,18 @@ class BayesianNeuralNetwork(nn.Module):
         """The Pyro guide: each layer's own posterior, and a log-normal for constant noise."""
         self._sample_posterior()
 
-    def standardize(self, x: Any, y: Any) -> None:
+    def standardize(self, x: Any, y: Any = None) -> None:
         """Make the network see regression data with mean 0 and spread 1, as ``fit`` does.
 
         Call it before giving ``model`` to another engine. Only the first call has an effect, as
         the weights depend on it. Class labels and their inputs, counts and indices are left alone.
         """
-        x, y = self._checked_data(x, y, torch.float64)
-        data = {"x": x, "y": y}
-        measured = [(part, part.measure(data[part.name])) for part in self._unmeasured()]
+        tallies = {part: Tally() for part in self._unmeasured()}
+        for batch in as_batches(x, y, labelled=True) if tallies else ():
+            data = dict(zip("xy", self._checked_data(*batch, torch.float64), strict=True))
+            for part, tally in tallies.items():
+                tally.add(data[part.name])
+        measured = [(part, part.measure(tally)) for part, tally in tallies.items()]
         for part, moments in measured:
             part.adopt(moments)
 
@@ -92,24 +99,18 @@ class BayesianNeuralNetwork(nn.Module):
         ``x`` may be a ``DataLoader`` of ``(x, y)`` batches, which then sets their size. Pass
         ``standardize=False`` for a network that was pretrained on the data as it is.
         """
-        data: tuple = ()
+        with seeded(options.get("seed")):  # reading a loader draws random numbers
+            data: tuple = self._checked_data(*next(as_batches(x, y, labelled=True)))
         if isinstance(x, DataLoader):
-            options["loader"] = x
-            batches = as_batches(x, y, labelled=True)
-            # Only a scaling that is still to be measured needs all the rows at once.
-            standardize = standardize and bool(self._unmeasured())
-            with seeded(options.get("seed")):  # reading a loader draws random numbers
-                first = next(batches)
-                if standardize:
-                    x, y = map(torch.cat, zip(first, *batches, strict=True))
+            data, options["loader"] = (), x
         else:
-            data = self._checked_data(*next(as_batches(x, y, labelled=True)))
             options.setdefault("batch_size", min(128, len(data[0])))
         unused = [part for part in (self.x_scaling, self.y_scaling) if not part.active]
         versions = {w: w._version for w in self.parameters() if w.requires_grad}
         try:
             if standardize:
-                self.standardize(x, y)
+                with seeded(options.get("seed")):
+                    self.standardize(x, y)
             return inference.fit(self.model, self.guide, *data, **options)
         except BaseException:
             if all(weight._version == version for weight, version in versions.items()):
@@ -127,7 +128,7 @@ class BayesianNeuralNetwork(nn.Module):
             posterior: An ArviZ result, Pyro's ``MCMC`` or a dict of draws, all of which are used;
                 or a fit or guide to take ``draws`` from. The default is the network's own guide.
         """
-        refuse_shuffling(x)
+        require_every_row_in_order(x)
         batches = as_batches(x, None, labelled=False)
         parts = self._average(summaries.average_predictions, batches, posterior, draws, seed)
         return type(parts[0])(*map(torch.cat, zip(*parts, strict=True)))
@@ -145,6 +146,7 @@ class BayesianNeuralNetwork(nn.Module):
 
         The other arguments are those of :meth:`predict`.
         """
+        require_every_row_in_order(x)
         batches = as_batches(x, y, labelled=True)
         return torch.cat(self._average(summaries.average_scores, batches, posterior, draws, seed))
 

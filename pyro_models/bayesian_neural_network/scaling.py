@@ -17,6 +17,24 @@ class Moments(NamedTuple):
     scale: Tensor
 
 
+class Tally:
+    """Running moments of each column of a table, or of all entries of a larger array."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.mean = self.squares = self.origin = torch.zeros((), dtype=torch.float64)
+
+    def add(self, batch: Tensor) -> None:
+        columns = batch.double() if batch.dim() == 2 else batch.double().flatten()
+        if not self.count:
+            self.origin = columns[0].clone()  # about it, a constant column has no spread at all
+        variance, mean = torch.var_mean(columns - self.origin, 0, correction=0)
+        shift, share = mean - self.mean, len(columns) / (self.count + len(columns))
+        self.squares = self.squares + len(columns) * variance + self.count * share * shift**2
+        self.mean = self.mean + share * shift
+        self.count += len(columns)
+
+
 class Scaling(nn.Module):
     """Holds nothing until :meth:`measure` or a saved file gives it a shape and values.
 
@@ -49,12 +67,11 @@ class Scaling(nn.Module):
         attributes = ("active", "moments") if self.active else ("active",)
         return {f"{self.name}.{name}": getattr(self, name) for name in attributes}
 
-    def measure(self, data: Tensor) -> Tensor:
-        """The mean and spread of each column of a table, or of all entries of a larger array."""
-        columns = data.double() if data.dim() == 2 else data.double().flatten()
-        varies = columns.amax(0) > columns.amin(0)
-        loc = columns.mean(0).where(varies, columns[0])
-        scale = columns.std(0, correction=0).where(varies, 1.0)
+    def measure(self, tally: Tally) -> Tensor:
+        """The tallied means and spreads, if the network's dtype can resolve them."""
+        varies = tally.squares > 0
+        loc = tally.origin + tally.mean
+        scale = (tally.squares / tally.count).sqrt().where(varies, 1.0)
         coarse = varies & (
             loc.abs() * torch.finfo(self.active.dtype).eps > _LARGEST_ROUNDING * scale
         )

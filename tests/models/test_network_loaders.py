@@ -1,7 +1,14 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    TensorDataset,
+)
 
 from pyro_models import BayesianNeuralNetwork, layers
 
@@ -45,10 +52,46 @@ def test_unusable_loaders_are_refused(problem):
         (lambda: bnn.fit(loader(x)), "pairs of tensors"),
         (lambda: bnn.fit(loader(x), y), "leave out y"),
         (lambda: bnn.predict(loader(x[:0])), "no batches"),
-        (lambda: bnn.predict(loader(x, shuffle=True)), "shuffle=False"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_batches_of_unequal_shape_and_level_are_measured_as_one():
+    torch.manual_seed(0)
+    rows = [(10 * length + torch.randn(1, length), torch.tensor(0.1)) for length in (3, 9, 5)]
+    net = nn.Sequential(nn.AdaptiveAvgPool1d(1), nn.Flatten(), layers.LinearFlipout(1, 1))
+    bnn = BayesianNeuralNetwork(net)
+    bnn.standardize(DataLoader(rows))
+    x = torch.cat([row[0] for row, _ in rows]).numpy()
+    assert bnn.x_scaling.moments.tolist() == pytest.approx([x.mean(), x.std()])
+    assert bnn.y_scaling.moments.tolist() == pytest.approx([0.1, 1])
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def test_results_need_every_row_in_order(problem):
+    bnn, x, y = problem
+    rows = TensorDataset(x, y)
+    for kept in (DataLoader(rows, 20, drop_last=True), DataLoader(Stream(rows), 25)):
+        assert bnn.predict(kept, draws=1).mean.shape == (60,)
+    for changed in [
+        DataLoader(rows, 25, shuffle=True),
+        DataLoader(rows, 25, drop_last=True),
+        DataLoader(rows, 25, sampler=DistributedSampler(rows, 1, 0)),
+        DataLoader(rows, None, sampler=BatchSampler(RandomSampler(rows), 25, False)),
+        DataLoader(Stream(rows), 25, drop_last=True),
+        DataLoader(Stream(rows), 25, num_workers=2),
+    ]:
+        for method in (bnn.predict, bnn.log_predictive):
+            with pytest.raises(ValueError, match="reorders, repeats or drops"):
+                method(changed)
 
 
 def test_a_second_conversion_is_refused():
