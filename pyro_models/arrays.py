@@ -1,4 +1,4 @@
-"""Turning users' arrays into tensors, and refusing entries that a model cannot score."""
+"""Users' arrays as tensors, their shapes, and the entries that a model cannot score."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from inference.program.arguments import as_tensor
+from inference.program.errors import first_index
 
 
 def to_tensor(data: Any, dtype: torch.dtype) -> Tensor:
@@ -31,10 +32,15 @@ def as_float_tensor(data: Any, like: Tensor | None = None) -> Tensor:
     return data if data.is_floating_point() else data.to(torch.get_default_dtype())
 
 
+def broadcast(*shapes: tuple[int, ...]) -> torch.Size:
+    """``torch.broadcast_shapes``, whose first call spends half a second on imports."""
+    return torch.Size(np.broadcast_shapes(*shapes))
+
+
 def refuse_entries(values: Tensor, invalid: Tensor, remedy: str) -> None:
     """Raise for the first entry of the observed site ``x`` that ``invalid`` marks."""
     if invalid.any():
-        index = tuple(invalid.nonzero()[0].tolist())
+        index = first_index(invalid)
         raise entry_error(values[index].item(), index, remedy)
 
 

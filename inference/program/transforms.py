@@ -20,6 +20,8 @@ from torch.distributions import (
 from torch.distributions.transforms import identity_transform
 from torch.nn.functional import logsigmoid
 
+from inference.program.constraints import ungrouped
+
 _EXP = ExpTransform()
 _INTERVALS = constraints.interval, constraints.half_open_interval
 
@@ -27,11 +29,9 @@ _INTERVALS = constraints.interval, constraints.half_open_interval
 def base_support(fn: Any) -> Any:
     """The support of one element or event of `fn`; None if it declares none."""
     try:
-        support = fn.support
+        support = ungrouped(fn.support)
     except (AttributeError, NotImplementedError):
         return None
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
     # A mixture wraps its components' support, which is its own only if they all share it.
     if type(support).__name__ == "MixtureSameFamilyConstraint":
         shared = base_support(_mixture(fn).component_distribution)

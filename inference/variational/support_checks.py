@@ -8,6 +8,7 @@ from pyro.infer.autoguide import AutoGuide
 from torch.distributions import TransformedDistribution, constraints
 
 from inference.program import ModelError
+from inference.program.constraints import bounds
 from inference.program.dependence import DISCRETE
 from inference.variational.guides import covered_sites, single_guides
 from inference.variational.joint_normal import follows_bounds
@@ -20,7 +21,6 @@ from inference.variational.sites import (
 )
 from inference.variational.structure import check_same_bounds
 from inference.variational.supports import (
-    bounds,
     has_moving_support,
     overstates_support,
     support_of,

@@ -19,6 +19,7 @@ from torch.distributions import (
 )
 from torch.distributions.transforms import IndependentTransform
 
+from inference.program.constraints import bounds, entrywise
 from inference.program.sites import unwrap
 from inference.program.transforms import base_support, bijection, unconstrained_shape
 from inference.variational.sites import Site, base_of
@@ -28,19 +29,7 @@ _CONSTANT_SETS = [c for c in vars(constraints).values() if isinstance(c, constra
 
 def support_of(distribution: Any) -> constraints.Constraint:
     """The constraint on each entry, however the entries are grouped into events."""
-    return _entrywise(base_of(distribution).support)
-
-
-def _entrywise(support: Any) -> constraints.Constraint:
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    return support
-
-
-def bounds(support: Any) -> tuple[Any, Any]:
-    """The lower and upper ends, as numbers or tensors; infinite where it declares none."""
-    low, high = (0, 1) if support is constraints.boolean else (-math.inf, math.inf)
-    return getattr(support, "lower_bound", low), getattr(support, "upper_bound", high)
+    return entrywise(base_of(distribution).support)
 
 
 def has_moving_support(site: Site) -> bool:
@@ -127,7 +116,7 @@ def overstates_support(prior: Any) -> bool:
         return False
     reached = [prior.base_dist.support, *(step.codomain for step in prior.transforms)]
     return overstates_support(prior.base_dist) or not all(
-        _fills(_entrywise(given), _entrywise(step.domain))
+        _fills(entrywise(given), entrywise(step.domain))
         for given, step in zip(reached, prior.transforms, strict=False)
     )
 

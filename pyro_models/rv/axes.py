@@ -13,6 +13,7 @@ from torch import Tensor
 
 from inference.program.enumerated import EnumeratedRun
 from inference.program.run import Run
+from pyro_models.arrays import broadcast
 from pyro_models.rv.particles import (
     note_plain_run,
     own_batch_shape,
@@ -50,7 +51,7 @@ def _site_shape(
     if value is None:
         return shape
     check_value_shape(name, shape + event_shape, value)
-    return torch.Size(np.broadcast_shapes(shape, value.shape[: value.dim() - len(event_shape)]))
+    return broadcast(shape, value.shape[: value.dim() - len(event_shape)])
 
 
 def check_value_shape(name: str | None, shape: torch.Size, value: Tensor) -> None:

@@ -10,6 +10,8 @@ import torch
 from pyro.poutine.runtime import get_plates
 from torch import Tensor
 
+from pyro_models.arrays import broadcast
+
 _PLATE_NAMES = ("num_particles_vectorized", "_num_predictive_samples")
 _NO_SHAPE = torch.Size()
 # A shape cannot tell particles from a variable's own axis of equal size. Pyro runs a program once
@@ -99,7 +101,7 @@ class _ParticlesFirst(dist.TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         batch = value.shape[: value.dim() - self.event_dim]
-        batch = torch.broadcast_shapes(batch, self.batch_shape)
+        batch = broadcast(batch, self.batch_shape)
         # The base wants the repeats first, then particles, padding and its own axes.
         first, own = len(batch) - len(self.batch_shape), len(batch) - self.own_rank
         padding = [1] * (len(self.base_dist.batch_shape) - 1 - self.own_rank)

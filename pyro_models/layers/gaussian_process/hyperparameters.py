@@ -7,6 +7,8 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
+from inference.program.constraints import bounds, entrywise
+
 _FAMILIES = ("Normal", "LogNormal", "HalfNormal", "HalfCauchy", "Gamma", "Uniform")
 
 
@@ -75,10 +77,8 @@ def check_hyperparameters(root: nn.Module) -> None:
         closure = next(c for p, c, _ in item.module._priors.values() if p is item.gpytorch_prior)
         if not torch.equal(closure(item.module).flatten(), item.value().flatten()):
             raise ValueError(_unsupported(item.name, item.gpytorch_prior))
-        support: Any = item.prior().support
-        support = getattr(support, "base_constraint", support)
-        lower = torch.as_tensor(getattr(support, "lower_bound", -torch.inf))
-        upper = torch.as_tensor(getattr(support, "upper_bound", torch.inf))
+        support = entrywise(item.prior().support)
+        lower, upper = map(torch.as_tensor, bounds(support))
         if item.constraint is not None and not all(map(item.constraint.check, (lower, upper))):
             raise ValueError(
                 f"The {type(item.gpytorch_prior).__name__} on {item.name!r} allows values that its "

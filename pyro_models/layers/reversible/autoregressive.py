@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from inference.options import check_count
+from pyro_models.arrays import broadcast
 from pyro_models.layers.reversible.base import Reversible
 from pyro_models.layers.reversible.curves import Curve, Line, Spline
 from pyro_models.layers.reversible.made import MADE
-from pyro_models.layers.reversible.shapes import broadcast, check_features, checked_context
+from pyro_models.layers.reversible.shapes import check_features, checked_context
 
 
 class Autoregressive(Reversible):

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Transform, constraints
 
+from pyro_models.arrays import broadcast
 from pyro_models.layers.reversible.distribution import FlowDistribution
 from pyro_models.layers.reversible.inputs import context_for, floats_for
-from pyro_models.layers.reversible.shapes import broadcast, check_log_det, is_real
+from pyro_models.layers.reversible.shapes import check_log_det, is_real
 from pyro_models.layers.reversible.transform import LayerTransform
 from pyro_models.rv import RandomVariable
 

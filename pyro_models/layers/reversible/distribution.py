@@ -9,6 +9,7 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import ComposeTransform, biject_to, constraints, transform_to
 
+from inference.program.constraints import bounds, ungrouped
 from pyro_models.layers.reversible.inputs import context_for, floats_for, marked
 from pyro_models.layers.reversible.passes import Pass, seen_to_hold
 from pyro_models.layers.reversible.shapes import is_real, sum_last, widened, with_event_dim
@@ -207,8 +208,7 @@ def _check_base(base: Any, layer: "Reversible") -> None:
 
 def _bounds(support: Any) -> tuple[Any, Any]:
     """The ends of an interval or half line; NaN, which fails every comparison, for other sets."""
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
+    support = ungrouped(support)
     if not {"lower_bound", "upper_bound"} & vars(support).keys():
         return math.nan, math.nan
-    return getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
+    return bounds(support)

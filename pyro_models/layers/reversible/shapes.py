@@ -2,15 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-
-def broadcast(*shapes: tuple[int, ...]) -> torch.Size:
-    """``torch.broadcast_shapes``, whose first call spends half a second on imports."""
-    return torch.Size(np.broadcast_shapes(*shapes))
+from inference.program.constraints import ungrouped
+from pyro_models.arrays import broadcast
 
 
 def widened(shape: tuple[int, ...], context: Tensor | None, event_dim: int) -> torch.Size:
@@ -31,8 +28,7 @@ def with_event_dim(constraint: constraints.Constraint, event_dim: int) -> constr
 
 def is_real(constraint: constraints.Constraint | None) -> bool:
     """Whether ``constraint`` allows every real value."""
-    while isinstance(constraint, constraints.independent):
-        constraint = constraint.base_constraint
+    constraint = ungrouped(constraint)
     if isinstance(constraint, constraints.cat | constraints.stack):
         return all(map(is_real, constraint.cseq))
     return isinstance(constraint, type(constraints.real))
