@@ -1,6 +1,7 @@
 """The one loop over the joint states of two factors, and the operations that it can do."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,9 @@ from pyro_models.bayesian_network.exact.planning import MAX_AXES, Plan
 from pyro_models.bayesian_network.exact.pruning import native
 
 # The first three make a factor from two. The next two share its belief out to those two.
-SUM, LOG_SUM, LOG_MAX, SHARE, LOG_SHARE, COPY = range(6)
+# They are NumPy integers, as Numba compiles a function anew for each Python constant passed to it.
+SUM, LOG_SUM, LOG_MAX, SHARE, LOG_SHARE, COPY = np.arange(6)
+NOWHERE: Any = np.int64(0)  # the start of the operand that COPY lacks
 # An axis is a row of: its size, its strides in the two operands and the result, and a counter.
 SIZE, LEFT, RIGHT, RESULT, COUNTER = range(5)
 _VECTOR, _SHORT, _LONG = 5, 16, 1024

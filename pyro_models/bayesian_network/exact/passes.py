@@ -8,6 +8,7 @@ from pyro_models.bayesian_network.exact.loops import (
     COPY,
     LEFT,
     LOG_SHARE,
+    NOWHERE,
     RESULT,
     RIGHT,
     SHARE,
@@ -73,7 +74,7 @@ def upward(net: Arrays, plan: Plan, space: Workspace, states: np.ndarray, operat
         if not changed[factor]:
             continue
         first, last, count = starts[factor], starts[factor + 1], plan.widths[factor]
-        sweep(COPY, axes, count, space.offsets, net.tables, values, values, start, 0, first)
+        sweep(COPY, axes, count, space.offsets, net.tables, values, values, start, NOWHERE, first)
         if operation == SUM:
             space.least[factor], space.scales[factor] = _rescale(values, first, last)
         else:
