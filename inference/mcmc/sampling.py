@@ -145,7 +145,12 @@ def sample(
         name: groups["posterior"].get(name, positions[..., entries])
         for name, entries in potential.slices.items()
     }
-    problems = convergence_problems(judged, statistics, saved.settings.max_depth) if judged else []
+    problems = []
+    try:
+        if judged:
+            problems = convergence_problems(judged, statistics, saved.settings.max_depth)
+    except KeyboardInterrupt:  # the checks are slow on a long run, whose draws must not be lost
+        problems = ["The convergence checks were interrupted. Judge the draws with az.summary."]
     if outcome.interrupted:
         size = "{} chains of {} draws".format(*positions.shape)
         problems.insert(0, f"Sampling was interrupted; the result is partial, with {size}.")

@@ -88,6 +88,17 @@ def test_an_interrupted_run_continues_as_if_nothing_had_happened(tmp_path):
     assert_same_draws(whole, sample(uncompilable, draws=60, resume=tmp_path / "run"))
 
 
+def test_ctrl_c_in_the_final_checks_keeps_the_draws(monkeypatch):
+    def press(draws):
+        raise KeyboardInterrupt
+
+    options = {"seed": 0, "progress": False}
+    whole = inference.sample(correlated, **options)
+    monkeypatch.setattr("inference.mcmc.convergence.rhat_and_ess", press)
+    with pytest.warns(ConvergenceWarning, match="checks were interrupted"):
+        assert_same_draws(whole, inference.sample(correlated, **options))
+
+
 def test_ctrl_c_before_the_first_draw_is_raised():
     with pytest.raises(KeyboardInterrupt):
         sample(uncompilable, raise_on_call(60, KeyboardInterrupt))
