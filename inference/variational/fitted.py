@@ -135,7 +135,8 @@ class Fit:
         if self._data is not None:
             return self._data.args, self._data.kwargs
         try:
-            inspect.signature(self.model).bind()
+            for program in (self.model, self.guide):
+                inspect.signature(program).bind()
         except TypeError as error:
             raise TypeError(
                 "Pass the model's arguments to sample: a fit that was loaded, or that used a "

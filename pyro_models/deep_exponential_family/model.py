@@ -1,6 +1,6 @@
 """The sparse Gamma deep exponential family of Ranganath, Tang, Charlin and Blei (2015)."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,16 +11,19 @@ from torch import Tensor, nn
 
 import inference
 from inference.program import seeded
+from inference.variational.fitted import Fit
 from pyro_models.arrays import as_float_tensor
 from pyro_models.counts import as_counts, as_scipy
 from pyro_models.deep_exponential_family.guide import DocumentGuide, weight_factors
 from pyro_models.distributions import FactorizedPoisson, Gamma
 from pyro_models.distributions.poisson import rates_at_counts
+from pyro_models.modules import fingerprint
 
 WEIGHT_PRIOR = (0.1, 0.3)
 TOP_LAYER_PRIOR = (0.1, 0.1)
 # Up to this many cells, plain operations on a dense matrix are quicker, and NUTS can compile them.
 DENSE_CELLS = 2**14
+_WEIGHT_DRAWS = 200  # for the mean under another guide
 
 
 class DeepExponentialFamily(nn.Module):
@@ -43,6 +46,8 @@ class DeepExponentialFamily(nn.Module):
         units: Size of each layer, from the one next to the data upward.
         shape: Concentration of the lower layers; under one, it makes them sparse.
     """
+
+    _bypassed_guide: list[float] | None = None  # its fingerprint, after another guide's fit
 
     def __init__(self, feature_size: int, units: Sequence[int], shape: float = 0.1) -> None:
         super().__init__()
@@ -73,21 +78,28 @@ class DeepExponentialFamily(nn.Module):
             pyro.sample(factor.site, factor.distribution(event_dim=2))
         self.document_guide(x)
 
-    def fit(self, data: Any, **options: Any) -> Any:
+    def fit(self, data: Any, *, guide: Callable | None = None, **options: Any) -> Fit:
         """Train through ``inference.fit``, which takes ``options``, on the non-zero counts.
 
         A later call carries on from the present topics, with the same or with other documents.
+        ``guide`` replaces the model's own, and gets dense data as a tensor and sparse data as a
+        SciPy matrix; pass the fit as ``posterior`` to the summaries.
         """
-        counts = as_scipy(self._counts(data))
+        counts = self._counts(data)
+        if guide not in (None, self.guide):
+            given = counts if counts.layout == torch.strided else as_scipy(counts)
+            fit = inference.fit(self.model, guide, given, **options)
+            self._bypassed_guide = fingerprint(self.weight_guide)
+            return fit
         if self.document_guide.documents not in (None, counts.shape[0]):
             self.document_guide = DocumentGuide(self.units).to(self._like)
-        return inference.fit(self.model, self.guide, counts, **options)
+        return inference.fit(self.model, self.guide, as_scipy(counts), **options)
 
     def topics(self, posterior: Any = None) -> Tensor:
         """Each topic's distribution over terms, shape ``(units[0], feature_size)``.
 
-        It is the posterior mean of ``w0`` with rows normalised. ``posterior`` is a result of any
-        engine or guide, or a dictionary of draws by site; the default is this model's own guide.
+        It is the posterior mean of ``w0`` with rows normalised. ``posterior`` is a fit, an ArviZ
+        result or a dictionary of draws by site; the default is this model's own guide.
         """
         terms = self._mean_weights(posterior, layers=1)[0]
         return terms / terms.sum(-1, keepdim=True)
@@ -186,7 +198,15 @@ class DeepExponentialFamily(nn.Module):
 
     def _mean_weights(self, posterior: Any, layers: int | None = None) -> list[Tensor]:
         factors = list(self.weight_guide)[:layers]
+        if isinstance(posterior, Fit):
+            if posterior.guide == self.guide:
+                with posterior.scope():  # its own weights, whatever was trained since
+                    return [factor.mean.detach() for factor in factors]
+            sites = [factor.site for factor in factors]
+            posterior = posterior.sample(draws=_WEIGHT_DRAWS, keep=sites, seed=0)
         if posterior is None:
+            if self._bypassed_guide and self._bypassed_guide == fingerprint(self.weight_guide):
+                raise ValueError("The last fit used another guide. Pass that fit as posterior.")
             if self.document_guide.documents is None:
                 raise ValueError("Fit the model first, or pass a posterior.")
             return [factor.mean.detach() for factor in factors]

@@ -2,10 +2,12 @@
 
 import pyro.distributions as dist
 import pytest
+import scipy.sparse
 import torch
 from pyro.infer.autoguide import AutoNormal
 
-from pyro_models import VariationalAutoencoder
+import inference
+from pyro_models import DeepExponentialFamily, VariationalAutoencoder
 
 OPTIONS = {"seed": 0, "progress": False}
 
@@ -46,3 +48,31 @@ def test_a_bypassed_encoder_is_refused_until_it_is_trained(linear_vae):
     assert torch.equal(vae.reconstruct(x, fit), before)
     with pytest.raises(ValueError, match=r"shape \(5, 1\)"):
         vae.encode(x[:5], fit.sample(draws=5))
+
+
+COUNTS = torch.tensor([[60.0, 30.0, 10.0], [120.0, 60.0, 20.0]]).repeat(5, 1)
+
+
+@pytest.mark.parametrize("container", [torch.as_tensor, scipy.sparse.csr_array])
+def test_one_topic_under_another_guide_has_the_shares_of_the_words(container):
+    model = DeepExponentialFamily(3, [1])
+    fit = model.fit(container(COUNTS), guide=AutoNormal(model.model), steps=400, **OPTIONS)
+    # The posterior's spread of a share is at most 0.5 / sqrt(1500 words).
+    assert (model.topics(fit) - COUNTS[0] / 100).abs().max() < 0.013
+
+
+def test_a_fit_keeps_its_topics_and_a_bypassed_guide_is_refused(tmp_path):
+    model = DeepExponentialFamily(3, [1])
+    own = model.fit(COUNTS, steps=10, **OPTIONS)
+    before = model.topics()
+    model.fit(COUNTS, guide=AutoNormal(model.model), steps=2, **OPTIONS)
+    with pytest.raises(ValueError, match="another guide"):
+        model.topics()
+    model.fit(COUNTS, steps=10, **OPTIONS)
+    assert not torch.equal(model.topics(), before)
+    assert torch.equal(model.topics(own), before)
+
+    own.save(tmp_path / "fit")
+    loaded = inference.load(tmp_path / "fit", model.model, model.guide)
+    with pytest.raises(TypeError, match="Pass the model's arguments"):
+        loaded.sample()  # the model runs without arguments, but its guide does not
