@@ -195,11 +195,12 @@ class Probe(Run):
                 handler.data, Mapping
             ):
                 self.conditions.setdefault(handler, []).append(name)
-        given, used_before, self.mode.used = msg["value"], self.mode.used, False
+        fn, given, used_before, self.mode.used = msg["fn"], msg["value"], self.mode.used, False
         super()._pyro_sample(msg)
         if self.sites[name].kind != "observed":
             self.mode.dependence.report(msg["value"])
         self.repaired_values |= given is not None and given is not msg["value"]
+        self.repaired_values |= fn is not msg["fn"]
         self.repaired_in_sites |= self.mode.used
         self.mode.used |= used_before
 

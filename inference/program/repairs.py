@@ -11,6 +11,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from inference.program.arguments import as_tensor
+from inference.program.corrections import Corrections
 from inference.program.dependence import (
     CONTINUOUS,
     DISCRETE,
@@ -39,7 +40,8 @@ class Repairs:
 
     Attributes:
         dtype: The floating dtype to compute in.
-        values: Observed values must be made floats, or replaced where masked.
+        values: Observed values must be made floats or replaced where masked, or a distribution
+            must be corrected.
         operations: Torch calls must be intercepted, which slows each by some microseconds.
         fill_nan: Covariates hold NaN in rows that are masked.
         overwrites: The model writes in place, perhaps over values that a gradient needs.
@@ -90,14 +92,17 @@ def _snapshot(tensor: Tensor) -> Tensor:
 
 
 class _RepairMessenger(Messenger):
-    """Shows outer handlers a scorable value, and the model the value that it gave."""
+    """Shows outer handlers a site that scores rightly, and the model the value that it gave."""
 
     def __init__(self, dtype: torch.dtype, mode: RepairMode | None) -> None:
         super().__init__()
-        self.dtype, self.mode = dtype, mode
+        self.dtype, self.mode, self.correct = dtype, mode, Corrections(mode)
 
     def _pyro_sample(self, msg: Message) -> None:
-        if is_plate(msg) or not msg["is_observed"] or kind_of(msg) != "observed":
+        if is_plate(msg):
+            return
+        self.correct(msg)
+        if not msg["is_observed"] or kind_of(msg) != "observed":
             return
         given = msg["value"] = observed_tensor(msg, self.dtype)
         scorable = msg["value"] = scorable_value(msg, self.dtype)

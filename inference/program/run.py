@@ -12,6 +12,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
+from inference.program.corrections import Corrections
 from inference.program.dependence import CONTINUOUS, DISCRETE, PARAMETER
 from inference.program.errors import ModelError
 from inference.program.mixtures import allow_partial_support
@@ -39,6 +40,7 @@ class Run(Messenger):
     """Runs a program once. Subclasses choose latent values and look at the other sites."""
 
     validate = True
+    scores = True  # whether any log-probability is read
 
     def __init__(self, program: Program) -> None:
         super().__init__()
@@ -53,6 +55,7 @@ class Run(Messenger):
 
     def run(self) -> None:
         """Call the model, leaving no trace in any global state but the random streams."""
+        self._correct = Corrections(self.mode)
         with model_scope(self.dtype, self.validate), ExitStack() as self.cleanup, self:
             self.cleanup.enter_context(self.program.repairs.saving())
             if self.mode is not None:
@@ -90,6 +93,8 @@ class Run(Messenger):
 
     def _visit(self, msg: Message) -> None:
         self.current = msg["name"]
+        if self.scores:
+            self._correct(msg)
         kind = kind_of(msg)
         if kind == "latent":
             value = self.latent(msg)

@@ -1,5 +1,6 @@
 """What a sample statement is, and how it is scored."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -92,6 +93,15 @@ def unwrap(fn: Any) -> Any:
     while isinstance(fn, Independent | dist.MaskedDistribution):
         fn = fn.base_dist
     return fn
+
+
+def replace_base(fn: Any, base: Any) -> Any:
+    """`base` under the `.mask()` and `.to_event()` of `fn`."""
+    if not isinstance(fn, Independent | dist.MaskedDistribution):
+        return base
+    wrapper: Any = copy.copy(fn)
+    wrapper.base_dist = replace_base(fn.base_dist, base)
+    return wrapper
 
 
 def kind_of(msg: Message) -> Kind:

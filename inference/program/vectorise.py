@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from inference.program.callers import calling_frame, module_of
 from inference.program.errors import ModelError
+from inference.program.log_space import log_standard_gamma, simplex_draw
 from inference.program.sites import unwrap
 
 _CHUNK_BYTES = 2**26
@@ -46,12 +47,12 @@ def draw(fn: Any, shape: tuple[int, ...]) -> Tensor:
         base._duration = base._event_shape[0]
     if base.batch_shape + base.event_shape != shape:
         base = base.expand(torch.Size(shape[: len(shape) - len(base.event_shape)]))
-    # Their own samplers go through an autograd.Function that has no batching rule.
+    # Their own samplers have no batching rule, and underflow at small concentrations.
     if getattr(type(base), "rsample", None) is Dirichlet.rsample:
-        return torch._sample_dirichlet(base.concentration)
+        return simplex_draw(log_standard_gamma(base.concentration))
     if getattr(type(base), "rsample", None) is Beta.rsample:
         pair = torch.stack([base.concentration1, base.concentration0], -1)
-        return torch._sample_dirichlet(pair)[..., 0]
+        return simplex_draw(log_standard_gamma(pair))[..., 0]
     return base.sample()
 
 

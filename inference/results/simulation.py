@@ -29,7 +29,7 @@ class _ForwardRun(Run):
         score: bool,
     ) -> None:
         super().__init__(inspection.program)
-        self.inspection, self.given, self.redrawn, self.score = inspection, given, redrawn, score
+        self.inspection, self.given, self.redrawn, self.scores = inspection, given, redrawn, score
         self.skips_mode = False  # The inspection may not have drawn or scored these sites.
         self.values: dict[str, Tensor] = {}
         self.drawn: dict[str, Tensor] = {}
@@ -70,7 +70,7 @@ class _ForwardRun(Run):
 
     def latent(self, msg: Message) -> Tensor:
         value = self.values[self._site(msg).name] = self._value(msg, value_shape(msg))
-        if self.score and msg["name"] in self.redrawn:
+        if self.scores and msg["name"] in self.redrawn:
             self.log_probs[msg["name"]] = msg["fn"].log_prob(value)
         return value
 
@@ -82,7 +82,7 @@ class _ForwardRun(Run):
             integer = site.discrete and msg["value"].dtype == torch.int64
             msg["value"] = value.long() if integer else value
         self.values[site.name] = msg["value"]
-        if self.score and site.kind == "observed":
+        if self.scores and site.kind == "observed":
             if site.name in self.redrawn:
                 self.log_probs[site.name] = msg["fn"].log_prob(value)
             else:

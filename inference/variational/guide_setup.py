@@ -18,6 +18,7 @@ from inference.variational.sites import (
     record,
     runs_model,
 )
+from inference.variational.small_shapes import with_exact_draws
 
 if TYPE_CHECKING:
     from inference.variational.pair import Pair
@@ -29,9 +30,10 @@ def repaired_guide(pair: "Pair", batch: Batch, repairs: Any) -> Callable:
     if may_run_model or messenger_guides(pair.given_guide):
         return repairs(pair.given_guide)
     if pair.autoguides:
-        return pair.given_guide
+        return with_exact_draws(pair.given_guide)
     guide = with_rows(pair.given_guide, batch)
-    return inspect_model(guide, *batch[:2], dtype=pair.dtype).repairs(pair.given_guide)
+    own_repairs = inspect_model(guide, *batch[:2], dtype=pair.dtype).repairs
+    return with_exact_draws(own_repairs(pair.given_guide))
 
 
 def adapt_messengers(pair: "Pair", batch: Batch, prior: Sites, repairs: Any) -> None:

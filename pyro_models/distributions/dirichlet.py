@@ -6,6 +6,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from inference.program.log_space import simplex_draw
 from pyro_models.distributions.gamma_sampler import log_gamma
 
 
@@ -28,6 +29,4 @@ class Beta(dist.Beta):
 
 
 def _draw(concentration: Tensor) -> Tensor:
-    limits = torch.finfo(concentration.dtype)
-    log_draws = log_gamma(concentration, concentration.new_ones(()))
-    return log_draws.softmax(-1).clamp(limits.tiny, 1 - limits.eps / 2)
+    return simplex_draw(log_gamma(concentration, concentration.new_ones(())))

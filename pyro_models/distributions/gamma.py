@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributions.kl import register_kl
 
+from inference.program.log_space import LogSpaceTensor
 from pyro_models.distributions.gamma_sampler import log_gamma
 from pyro_models.distributions.kernels import elementwise, worth_fusing
-from pyro_models.distributions.log_space import LogSpaceTensor
 
 
 class Gamma(dist.Gamma):

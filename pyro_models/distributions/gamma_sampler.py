@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from inference.program.log_space import log_standard_gamma
 from pyro_models.distributions.kernels import elementwise, worth_fusing
 
 # The table spans these values of log(G / shape), which hold all but 3e-9 of the draws.
@@ -26,8 +27,7 @@ def log_gamma(concentration: Tensor, rate: Tensor) -> Tensor:
         return elementwise(
             log_draws, [concentration, rate], seed, _slope_table(), _LOWEST, _HIGHEST
         )
-    log_uniform = torch.log1p(-torch.rand_like(concentration))
-    return torch._standard_gamma(concentration + 1).log() + log_uniform / concentration - rate.log()
+    return log_standard_gamma(concentration) - rate.log()
 
 
 @cache

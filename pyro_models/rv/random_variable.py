@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_models.distributions.log_space import LogSpaceTensor
+from inference.program.log_space import LogSpaceTensor
 
 
 class RandomVariable(Tensor):

@@ -1,10 +1,22 @@
-"""Positive tensors that remember their logarithm."""
+"""Draws of Gamma variables in log space, and tensors that remember their logarithm."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def log_standard_gamma(concentration: Tensor) -> Tensor:
+    """``log Gamma(a + 1) + log(U) / a`` for uniform ``U``: a draw that cannot underflow."""
+    log_uniform = torch.log1p(-torch.rand_like(concentration))
+    return torch._standard_gamma(concentration + 1).log() + log_uniform / concentration
+
+
+def simplex_draw(log_gammas: Tensor) -> Tensor:
+    """A Dirichlet draw. Torch's moves corners to the centre when all its Gammas underflow."""
+    limits = torch.finfo(log_gammas.dtype)
+    return log_gammas.softmax(-1).clamp(limits.tiny, 1 - limits.eps / 2)
 
 
 class LogSpaceTensor(Tensor):

@@ -1,0 +1,96 @@
+"""Score stock distributions where torch's own arithmetic rounds the answer away."""
+
+import copy
+import math
+from functools import partial
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor, distributions
+
+from inference.program.repair_mode import RepairMode
+from inference.program.sites import Message, replace_base, unwrap
+
+# Below the logarithm of any float. Minus infinity would end a fit whenever a probability rounds
+# to zero on the way.
+_LOG_ZERO = -1000.0
+_BINARY = distributions.Bernoulli, distributions.Binomial
+# A count k has terms of size k log(k) that nearly cancel.
+_COUNTS = (
+    distributions.Poisson,
+    distributions.Binomial,
+    distributions.NegativeBinomial,
+    dist.BetaBinomial,
+    dist.DirichletMultinomial,
+    dist.GammaPoisson,
+    dist.ZeroInflatedPoisson,
+    dist.ZeroInflatedNegativeBinomial,
+)
+
+
+class Corrections:
+    """For one run of a program: gives each site a distribution whose `log_prob` keeps its digits.
+
+    Torch clamps probabilities to [eps, 1 - eps], so that the impossible scores -15.94 in float32
+    and passes no gradient. `mode`, if there is one, knows what a probability is the sigmoid of.
+    """
+
+    def __init__(self, mode: RepairMode | None) -> None:
+        self.mode, self.met_discrete = mode, False
+
+    def __call__(self, msg: Message) -> None:
+        given = base = unwrap(msg["fn"])
+        if not msg["is_observed"] and getattr(base, "has_enumerate_support", False):
+            self.met_discrete = True
+        if not type(base).__module__.startswith(("torch.", "pyro.")):
+            return
+        if isinstance(base, distributions.OneHotCategorical) and _has_probs(base._categorical):
+            base = _with(base, _categorical=_with(base._categorical, logits=_log(base.probs)))
+        elif isinstance(base, distributions.Categorical) and _has_probs(base):
+            base = _with(base, logits=_log(base.probs))
+        elif isinstance(base, _BINARY) and _has_probs(base):
+            base = _with(base, logits=self._logits(base.probs))
+        if isinstance(base, _COUNTS) and torch.get_default_dtype() != torch.float64:
+            base = _with(base, log_prob=partial(_log_prob_in_float64, base))
+        if base is not given:
+            msg["fn"] = replace_base(msg["fn"], base)
+
+    def _logits(self, probs: Tensor) -> Tensor:
+        if self.mode is not None and (logits := self.mode.logits_of(probs)) is not None:
+            return logits
+        # With no state to rule out, a float32 zero is rounding, as five sds into a probit's tail.
+        is_exact = self.met_discrete or probs.dtype == torch.float64
+        log_zero = _LOG_ZERO if is_exact else math.log(torch.finfo(probs.dtype).eps)
+        return _log(probs, log_zero) - _log(1 - probs, log_zero)
+
+
+def _has_probs(fn: Any) -> bool:
+    """Whether it was built from probabilities."""
+    return fn._param is vars(fn).get("probs")
+
+
+def _with(fn: Any, **attributes: Any) -> Any:
+    fn = copy.copy(fn)
+    vars(fn).update(attributes)
+    return fn
+
+
+def _log(probs: Tensor, log_zero: float = _LOG_ZERO) -> Tensor:
+    """The floor keeps the slope, 1 / p, from overflowing."""
+    limits = torch.finfo(probs.dtype)
+    return torch.where(probs == 0, log_zero, probs.clamp(min=limits.tiny / limits.eps).log())
+
+
+def _log_prob_in_float64(fn: Any, value: Tensor) -> Tensor:
+    if fn._validate_args:
+        fn._validate_sample(value)
+    dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
+    return _widened(fn).log_prob(value.double()).to(dtype)
+
+
+def _widened(part: Any) -> Any:
+    if isinstance(part, distributions.Distribution):
+        fields = {name: _widened(field) for name, field in vars(part).items()}
+        return _with(part, **fields | {"_validate_args": False})
+    return part.double() if isinstance(part, Tensor) and part.is_floating_point() else part

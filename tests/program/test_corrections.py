@@ -1,0 +1,135 @@
+"""Pyro's own distributions, where torch's arithmetic rounds the answer away."""
+
+import math
+from functools import partial
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer import Trace_ELBO
+from scipy import special, stats
+
+import inference
+
+fit = partial(inference.fit, progress=False, seed=0)
+ZERO = torch.zeros(1)
+# The likelihood given w = 0, its datum, and the exact log-probability.
+SCORES = {
+    "poisson": (lambda w: dist.Poisson(1e7 + w), 1e7, stats.poisson.logpmf(1e7, 1e7)),
+    "binomial": (lambda w: dist.Binomial(10**7, logits=w), 5e6, stats.binom.logpmf(5e6, 1e7, 0.5)),
+    "gamma-poisson": (
+        lambda w: dist.GammaPoisson(4 + w, 2.0**-20),
+        4e6,
+        stats.nbinom.logpmf(4e6, 4, 1 / (1 + 2**20)),
+    ),
+    "sigmoid": (lambda w: dist.Bernoulli(torch.sigmoid(20 + w)), 0, -20),
+    "reshaped": (lambda w: dist.Bernoulli((50 + w[None]).sigmoid()[0]).mask(True), 0, -50),
+    "trials": (lambda w: dist.Binomial(2, torch.nn.Sigmoid()(20 + w)), 0, -40),
+    "rare": (lambda w: dist.Bernoulli((w - 30).exp()), 1, -30),
+    "softmax": (lambda w: dist.Categorical(torch.cat([w - 30, ZERO]).softmax(0)), 0, -30),
+}
+
+
+@pytest.mark.parametrize("case", SCORES)
+def test_float32_scores_keep_their_digits(case):
+    likelihood, datum, expected = SCORES[case]
+
+    def model(y):
+        w = pyro.param("w", ZERO)
+        with pyro.plate("data", 1):
+            pyro.sample("y", likelihood(w), obs=y)
+
+    y, still = torch.tensor([float(datum)]), {"steps": 1, "lr": 1e-12}
+    result = fit(model, None, y, **still)
+    found = [
+        -result.losses[0],
+        -fit(model, lambda y: None, y, objective=Trace_ELBO(), **still).losses[0],
+        inference.log_likelihood(model, result.sample(draws=3), y).log_likelihood["y"].mean(),
+        inference.make_log_joint_fn(model)(y),
+    ]
+    assert [value.item() for value in found] == pytest.approx([expected] * 4, rel=1e-6)
+
+
+def test_a_sigmoid_that_is_changed_in_place_is_scored_as_it_stands():
+    def model():
+        probs = pyro.sample("w", dist.Normal(0.0, 1.0)).sigmoid()
+        probs *= 0.5
+        pyro.sample("y", dist.Bernoulli(probs), obs=torch.tensor(1.0))
+
+    expected = stats.norm.logpdf(0) - math.log(4)
+    assert inference.make_log_joint_fn(model)(w=0.0).item() == pytest.approx(expected)
+
+
+def test_a_probit_that_rounds_to_one_is_not_taken_for_certainty():
+    def model():
+        chance = dist.Normal(0.0, 1.0).cdf(pyro.sample("w", dist.Uniform(5.0, 6.0)))
+        pyro.sample("y", dist.Bernoulli(chance), obs=torch.tensor(0.0))
+
+    found = inference.make_log_joint_fn(model)(w=5.5).item()
+    assert found == pytest.approx(stats.norm.logsf(5.5), abs=2)
+
+
+def test_a_fit_leaves_a_saturated_start():
+    def model(y):
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Bernoulli(pyro.param("w", 20 + ZERO).sigmoid()), obs=y)
+
+    result = fit(model, None, torch.tensor([1.0, 0, 0, 0]), steps=400, lr=0.5)
+    assert result.backend == "native"
+    assert result.params["w"].item() == pytest.approx(special.logit(0.25), abs=0.01)
+
+
+@pytest.mark.parametrize("kind", ["bernoulli", "categorical", "one-hot"])
+def test_a_rare_cause_that_alone_explains_the_evidence_is_certain(kind):
+    def model():
+        pyro.sample("spare", dist.Normal(0.0, 1.0))
+        chance = pyro.sample("cause", dist.Bernoulli(1e-20)) / 2
+        table = torch.stack([1 - chance, chance], -1)
+        effect, seen = {
+            "bernoulli": (dist.Bernoulli(chance), 1.0),
+            "categorical": (dist.Categorical(table), 1),
+            "one-hot": (dist.OneHotCategorical(table), [0.0, 1.0]),
+        }[kind]
+        pyro.sample("effect", effect, obs=torch.tensor(seen))
+
+    sampled = inference.sample(model, seed=0, progress=False)
+    for result in (sampled, fit(model, None, steps=2).sample(draws=50, seed=0)):
+        assert (result.posterior["cause"] == 1).all()
+
+
+def test_a_guide_with_a_small_gamma_has_the_exact_loss_and_gradient():
+    count = 50_000
+
+    def model():
+        with pyro.plate("draws", count):
+            z = pyro.sample("z", dist.Gamma(0.01, 1.0))
+            pyro.factor("log", z.log())
+
+    def guide():
+        with pyro.plate("draws", count):
+            pyro.sample("z", dist.Gamma(pyro.param("shape", torch.tensor(0.01)), 1.0))
+
+    elbo = inference.ELBO(model, guide)
+    mean = -elbo(seed=0) / count
+    mean.backward()
+    # Both are nearly exponential, so each has its mean as its standard deviation.
+    tolerance = 4.5 / math.sqrt(count)
+    assert mean.item() == pytest.approx(special.digamma(0.01), rel=tolerance)
+    slope = next(elbo.parameters()).grad.item()
+    assert slope == pytest.approx(special.polygamma(1, 0.01), rel=tolerance)
+
+
+def test_small_beta_and_dirichlet_draws_lie_in_the_corners():
+    def model():
+        shape = pyro.param("shape", torch.tensor(0.001))
+        pyro.sample("beta", dist.Beta(shape, shape))
+        pyro.sample("dirichlet", dist.Dirichlet(shape.expand(3)))
+
+    prior = inference.prior_predictive(model, draws=2000, seed=0).prior
+    guided = fit(model, model, steps=1, lr=1e-12).sample(draws=2000, seed=0).posterior
+    for draws in (prior, guided):
+        # 0.8 and 2.4 are expected, where torch gives 480 and 240.
+        assert np.sum(abs(draws["beta"].values - 0.5) < 0.1) < 8
+        assert np.sum(draws["dirichlet"].values.max(-1) < 0.6) < 12
