@@ -13,6 +13,7 @@ from torch import Tensor
 from inference.program import ModelError, seeded
 from inference.program.sites import masked
 from inference.variational.pair import Pair
+from inference.variational.pyro_sums import with_exact_sums
 from inference.variational.rows import Batch
 from inference.variational.sites import (
     SetValues,
@@ -52,7 +53,7 @@ class Enumeration:
         sites = [site for run in pair.first_run for site in run.sites.values()]
         self.batch_dims = max(log_prob(site).dim() for site in sites if not is_deterministic(site))
         self.model = self._marking(pair.model, set(pair.summed_out))
-        self.objective = TraceEnum_ELBO(max_plate_nesting=self.batch_dims)
+        self.objective = with_exact_sums(TraceEnum_ELBO(max_plate_nesting=self.batch_dims))
         self._pathwise = not pair.guide_runs_model and all(
             site["fn"].has_rsample and not site["infer"].get("enumerate")
             for site in latents(pair.first_run[1].sites).values()
@@ -98,7 +99,7 @@ class Enumeration:
         return model
 
     def _estimate(self, batch: Batch) -> Tensor:
-        """Pyro's sums clip the gradient of a total below 1e-7, so ours serve where they can."""
+        """Our own sums compile; Pyro's objective serves a guide with discrete sites."""
         if self._pathwise:
             enumerated = Enumerate(-1 - self.batch_dims)(self.model)
             model_run, guide_run = self.pair.run(batch, enumerated)

@@ -12,6 +12,7 @@ from inference.variational.elbo import ELBO
 from inference.variational.enumeration import Enumeration
 from inference.variational.iwae import IWAE
 from inference.variational.pair import Pair
+from inference.variational.pyro_sums import with_exact_sums
 from inference.variational.rows import Batch
 
 NAMED = {"elbo": ELBO, "iwae": IWAE}
@@ -45,7 +46,9 @@ def pyro_loss(objective: Any, pair: Pair, batch: Batch) -> Callable[[Batch], Ten
             f"Site {pair.shared_masks[0][0]!r} is masked in the model, so {name} needs the same "
             "poutine.mask in the guide. Add it, or leave out objective."
         )
-    model = Enumeration(pair, batch).model if pair.summed_out else pair.model
+    model = pair.model
+    if pair.summed_out:
+        model, objective = Enumeration(pair, batch).model, with_exact_sums(objective)
     # Pyro recognises a guide that runs the model by its class, which a repair would hide.
     guide = pair.given_guide if pair.guide_runs_model else pair.guide
 

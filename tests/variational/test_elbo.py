@@ -1,12 +1,13 @@
 import copy
 import math
+from functools import partial
 
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
-from pyro.infer import config_enumerate
+from pyro.infer import TraceEnum_ELBO, config_enumerate
 from pyro.infer.autoguide import AutoNormal
 from scipy import stats
 from torch import nn
@@ -132,6 +133,29 @@ def test_latents_that_the_guide_lacks_are_summed_out():
 
     expected = -sum(math.log(0.3 * stats.norm.pdf(v, 2) + 0.7 * stats.norm.pdf(v)) for v in y)
     assert inference.ELBO(model, lambda y: None)(y).item() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("how", ["sampled", "parallel", "sequential", "stock"])
+def test_a_rare_state_keeps_its_gradient_beside_a_discrete_guide(how):
+    y = torch.tensor([21.0, 19.5, 0.5])
+
+    def model():
+        shift = pyro.param("shift", torch.tensor(0.0))
+        coin = pyro.sample("coin", dist.Bernoulli(0.5))
+        with pyro.plate("data", 3), poutine.scale(scale=2.0):
+            rare = pyro.sample("rare", dist.Bernoulli(logits=0 * coin - 30))
+            pyro.sample("y", dist.Normal(20 * rare + shift, 1.0), obs=y)
+
+    def guide():
+        infer = {"enumerate": how} if how in ("parallel", "sequential") else {}
+        pyro.sample("coin", dist.Bernoulli(0.5), infer=infer)
+
+    options = {"optimizer": partial(torch.optim.SGD, lr=1.0), "steps": 1, "progress": False}
+    objective = TraceEnum_ELBO(max_plate_nesting=1) if how == "stock" else None
+    fit = inference.fit(model, guide, objective=objective, **options)
+    residuals = [1.0, -0.5, 0.5]
+    assert fit.params["shift"].item() == pytest.approx(2 * sum(residuals), rel=1e-4)
+    assert fit.losses[0] == pytest.approx(2 * (60 - stats.norm.logpdf(residuals).sum()), rel=1e-5)
 
 
 def test_a_model_that_mixes_up_enumerated_values_is_refused():
