@@ -149,6 +149,24 @@ def test_stock_bases_pass_the_gradient(make):
     assert all(any(g.any() for g in gradients[0][i : i + 6]) for i in range(0, 18, 6))
 
 
+def test_the_temperature_changes_the_gradient_and_no_value():
+    network, x = scrambled(layers.MADE(3, 3, hidden_dims=[8])), space(3, 3)
+    cold, warm = (layers.DiscreteAutoregressiveFlow(network, t).reverse(x) for t in (0.1, 1.0))
+    assert torch.equal(cold, warm)
+    weights, parameter = torch.randn(x.shape), next(network.parameters())
+    steep, flat = (torch.autograd.grad(y, parameter, weights)[0].norm() for y in (cold, warm))
+    assert steep > 3 * flat > 0
+
+
+def test_a_stock_base_may_score_by_hand_but_not_train():
+    flow, x, base = stack(3, 6), space(3, 3), dist.OneHotCategorical(logits=torch.randn(3, 3))
+    with pytest.raises(ValueError, match="learn nothing"):
+        base.log_prob(flow.reverse(x))
+    with torch.no_grad():
+        scores = base.log_prob(flow.reverse(x)).sum(-1)
+    torch.testing.assert_close(scores, flow.distribution(base).log_prob(x))
+
+
 def test_a_variable_goes_through_flows_one_by_one():
     flow, base = stack(3, 3), rv.OneHotCategorical(logits=torch.randn(3, 3), sample_shape=[4])
     y = flow[1](flow[0](base))

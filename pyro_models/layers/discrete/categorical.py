@@ -1,5 +1,6 @@
 """Categorical bases whose log-probability passes a gradient to the value that it scores."""
 
+import sys
 from typing import Any
 
 import pyro.distributions as dist
@@ -86,6 +87,27 @@ class _LiveCategorical(dist.TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         score = self.module.log_prob(value)
         return score.expand(broadcast(score.shape, self.batch_shape))
+
+
+class _FlowOutput(Tensor):
+    """A plain tensor, except that torch's ``OneHotCategorical`` may not cut its gradient."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def max(self, *args: Any, **kwargs: Any) -> Any:
+        scorer = torch.distributions.OneHotCategorical.log_prob.__code__
+        if sys._getframe(1).f_code is scorer and torch.is_grad_enabled():
+            raise ValueError(
+                "OneHotCategorical.log_prob passes no gradient to its value, so the flow would "
+                "learn nothing. Use flow.distribution(base).log_prob(y) or "
+                "layers.DifferentiableOneHotCategorical, or only score, under torch.no_grad()."
+            )
+        return super().max(*args, **kwargs)
+
+
+def guarded(values: Tensor) -> Tensor:
+    """A flow's output, which refuses to be scored by the classic base that ignores its gradient."""
+    return values.as_subclass(_FlowOutput) if values.requires_grad else values
 
 
 def differentiable_base(base: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyro_models.layers.discrete.categorical import differentiable_base
+from pyro_models.layers.discrete.categorical import differentiable_base, guarded
 from pyro_models.layers.discrete.causality import CausalityCheck
 from pyro_models.layers.discrete.modular import ModularAffine
 from pyro_models.layers.discrete.one_hot import REMEDY, check_shape, codes_of, one_hot
@@ -110,7 +110,7 @@ class DiscreteFlow(Reversible):
         if context is not None:
             context = context.expand(*shape[:-2], -1).reshape(len(rows), -1)
         move = self._forward_rows if forward else self._reverse_rows
-        return move(rows, codes, context).reshape(shape)
+        return guarded(move(rows, codes, context).reshape(shape))
 
     def _checked(self, values: Tensor, context: Tensor | None) -> Tensor:
         """``values`` in the network's dtype, with the batch axes of the context too."""
