@@ -1,6 +1,5 @@
 """Turning evidence and interventions, given by name, into state numbers."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
@@ -14,7 +13,6 @@ from pyro_models.bayesian_network.variables import NetworkError, distinct_names
 MISSING = -1
 # States that pandas' readers turn into missing cells unless they are told not to.
 _READ_AS_MISSING = frozenset(["None", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null"])
-_ROWS_TO_BE_SURE = 100
 
 
 class Evidence(NamedTuple):
@@ -103,23 +101,18 @@ def _table_codes(layout: Layout, table: Any) -> dict[int, Any]:
                 raise NetworkError(f"Row {row}: {error}") from None
         columns[number] = codes[positions]
         if positions.min(initial=0) < 0:
-            # A column with nothing in it may well be a hidden variable.
-            is_sure = len(cells) >= _ROWS_TO_BE_SURE and len(values) > 0
             kept = set(map(str, getattr(cells.dtype, "categories", distinct)))
-            _check_lost_state(layout, number, kept, is_sure)
+            _check_lost_state(layout, number, kept)
     return columns
 
 
-def _check_lost_state(layout: Layout, number: int, kept: set[str], is_sure: bool) -> None:
+def _check_lost_state(layout: Layout, number: int, kept: set[str]) -> None:
     for state in _READ_AS_MISSING.intersection(layout.states[number]) - kept:
-        message = (
+        raise NetworkError(
             f"Column {layout.names[number]!r} has missing cells and never the state {state!r}, "
             "which pandas reads from a file as missing. Read it with keep_default_na=False or, if "
-            "the cells are truly missing, mark them with .fillna('')."
+            "the cells are truly missing, mark them with .astype(object).fillna('')."
         )
-        if is_sure:
-            raise NetworkError(message)
-        warnings.warn(message, stacklevel=6)
 
 
 def _number(layout: Layout, name: Any) -> int:

@@ -83,8 +83,10 @@ def test_a_state_that_pandas_read_as_missing_is_noticed():
     network = single(["None", "Mild"])
     with pytest.raises(NetworkError, match="keep_default_na"):
         network.fit(csv(*["None", "Mild"] * 60, dtype="category"))
-    with pytest.warns(UserWarning, match="keep_default_na"):
-        network.probability(csv("None"))
+    for few in (csv("None"), csv("None", "Mild")):
+        with pytest.raises(NetworkError, match="keep_default_na"):
+            network.probability(few)
+        assert network.probability(few.astype(object).fillna("")).iloc[0] == 1
     declared = pd.DataFrame({"a": pd.Categorical([None, "Mild"] * 60, ["None", "Mild"])})
     assert network.probability(declared).tolist()[:2] == [1, 0.75]
 
