@@ -6,8 +6,8 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from inference.program.sparse import csr_tensor
 from pyro_models.arrays import as_float_tensor, check_width, entry_error, refuse_entries
-from pyro_models.distributions.poisson import csr_tensor
 
 _REMEDY = "Counts must be whole numbers, zero or more: pass raw counts, not weights such as tf-idf."
 
@@ -40,15 +40,6 @@ def as_counts(data: Any, feature_size: int, like: Tensor) -> Tensor:
         index = int(row), int(counts.col_indices()[entry])
         raise entry_error(counts.values()[entry].item(), index, _REMEDY)
     return counts
-
-
-def as_scipy(counts: Tensor) -> scipy.sparse.csr_array:
-    """A dense or CSR tensor as a SciPy matrix, whose rows can be sliced cheaply."""
-    counts = counts.cpu()
-    if counts.layout == torch.strided:
-        return scipy.sparse.csr_array(counts.numpy())
-    parts = counts.values(), counts.col_indices(), counts.crow_indices()
-    return scipy.sparse.csr_array(tuple(part.numpy() for part in parts), shape=counts.shape)
 
 
 def _from_scipy(matrix: Any) -> Tensor:

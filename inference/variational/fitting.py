@@ -14,16 +14,8 @@ from inference.program import PYRO_LOCK, ModelError, seeded
 from inference.results.categories import categorical_arguments, categories_of
 from inference.variational import batch_checks
 from inference.variational.adam import Adam
-from inference.variational.batches import (
-    Data,
-    Loaded,
-    Slices,
-    Whole,
-    as_batch,
-    choose_batches,
-    held_out_batches,
-    resolve_keys,
-)
+from inference.variational.batch_choice import choose_batches, held_out_batches, resolve_keys
+from inference.variational.batches import Data, Loaded, Slices, Whole, as_batch
 from inference.variational.checkpoint import Checkpoint
 from inference.variational.distributed import join_team
 from inference.variational.elbo import ELBO, Loss, elbo_loss

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from inference.program import ModelError
-from inference.variational.batches import arguments_of, length
+from inference.variational.batches import arguments_of
 from inference.variational.guides import covered_sites
 from inference.variational.pair import Pair
 from inference.variational.rows import Batch
 from inference.variational.sites import frame_of
+from inference.variational.slicing import length
 
 
 def is_row_bound(pair: Pair, batch: Batch) -> bool:

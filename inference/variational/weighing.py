@@ -12,7 +12,8 @@ from torch import Tensor
 from inference.program import elbo_scope, map_draws, seeded
 from inference.program.vectorise import draws_with_torch_alone
 from inference.variational.batch_checks import check_split
-from inference.variational.batches import Slices, choose_batches, cover, lengths
+from inference.variational.batch_choice import choose_batches
+from inference.variational.batches import Slices, cover, lengths
 from inference.variational.diagnosis import Weights
 from inference.variational.drawing import explaining_rounding, prepare_trained
 from inference.variational.joint_normal import JointNormal

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 import inference
 from inference.program import seeded
+from inference.program.sparse import as_scipy
 from inference.variational.fitted import Fit
 from pyro_models.arrays import as_float_tensor
-from pyro_models.counts import as_counts, as_scipy
+from pyro_models.counts import as_counts
 from pyro_models.deep_exponential_family.guide import DocumentGuide, weight_factors
 from pyro_models.distributions import FactorizedPoisson, Gamma
 from pyro_models.distributions.poisson import rates_at_counts

@@ -1,6 +1,5 @@
 """Poisson likelihoods for large counts and for sparse count matrices."""
 
-import warnings
 from typing import Any, ClassVar
 
 import pyro.distributions as dist
@@ -82,13 +81,6 @@ class FactorizedPoisson(dist.TorchDistribution):
         weights = self.weights.expand(*leading, -1, -1).flatten(end_dim=-3)
         pairs = zip(loadings, weights, strict=True)
         return torch.stack([_sparse_log_prob(*pair, counts) for pair in pairs]).view(*leading, -1)
-
-
-def csr_tensor(offsets: Tensor, columns: Tensor, values: Tensor, shape: Any) -> Tensor:
-    """A CSR tensor from valid parts, without torch's notice that the layout is in beta."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        return torch.sparse_csr_tensor(offsets, columns, values, shape, check_invariants=False)
 
 
 def rates_at_counts(loadings: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
