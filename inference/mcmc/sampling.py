@@ -27,6 +27,7 @@ from inference.program import ModelError, Potential
 from inference.progress import tqdm
 from inference.results import check_labels, load_arviz, to_arviz
 from inference.results.categories import categorical_arguments, categories_of, check_label_order
+from inference.results.module_state import capture
 
 _LONG_RUN_REPORTS = 40  # of progress; native chains give about twenty a second
 _DEFAULTS = {"warmup": 1000, "chains": 4, "target_accept": 0.8, "max_depth": 10, "seed": None}
@@ -130,6 +131,7 @@ def sample(
     }
     positions, statistics = finished_draws([run._replace(draws=run.draws[:draws]) for run in runs])
     groups = output.groups(positions, saved.seed)
+    inspection = potential.inspection
     result = to_arviz(
         {**groups, "sample_stats": statistics, "observed_data": potential.observed_data},
         potential.sites,
@@ -137,6 +139,7 @@ def sample(
         dims=dims,
         attrs=attributes,
         params=potential.params,
+        module_state=capture(model, inspection, inspection.program.params.values()),
         categories=categories,
     )
 

@@ -16,12 +16,12 @@ def capture(model: Callable, inspection: Inspection, registered: Collection[Tens
     """Copies of the state that no ``pyro.param`` holds. Buffers of the data's rows are left out."""
     observed = (inspection.sites[name] for name in inspection.names("observed"))
     rows = {n for s in observed for n in (*s.shape[:1], *(p.full_size for p in s.plates))}
-    state = {}
+    held, state = {tensor.data_ptr() for tensor in registered}, {}
     for label, module in reachable_modules(model, "model").items():
         for path, tensor in _tensors(module).items():
             holder = module.get_submodule(path.rpartition(".")[0])
             is_learned = isinstance(tensor, nn.Parameter) or hasattr(holder, "running_mean")
-            if tensor not in registered and (is_learned or rows.isdisjoint(tensor.shape[:1])):
+            if tensor.data_ptr() not in held and (is_learned or rows.isdisjoint(tensor.shape[:1])):
                 dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
                 state[f"{label}:{path}"] = tensor.detach().to(dtype, copy=True)
     return state

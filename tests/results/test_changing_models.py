@@ -67,6 +67,17 @@ def test_a_result_keeps_the_state_that_modules_had(make, tmp_path):
     torch.testing.assert_close(net.state_dict(), later)
 
 
+@pytest.mark.parametrize("make", [owned, registered])
+def test_so_does_a_result_of_mcmc(make):
+    model, net = make()
+    net.eval()
+    post = inference.sample(model, X, Y, **QUIET)
+    net[0].running_mean += 3
+    net[1].bias.data += 50
+    found = inference.predict(model, post, X, Y).posterior_predictive["mean"]
+    np.testing.assert_allclose(found, post.posterior["mean"], atol=1e-5)
+
+
 def test_covariates_in_a_buffer_are_those_of_the_model_given():
     class Holding(nn.Module):
         def __init__(self, x):
