@@ -164,6 +164,17 @@ def test_the_marginal_likelihood_is_exact_above_800_rows():
     close(gp.log_marginal_likelihood(x, y), peer.log_marginal_likelihood_value_, 1e-6)
 
 
+def test_two_processes_under_one_name_share_nothing():
+    x, y = data()
+    first, second, alone = (layers.GaussianProcess(2) for _ in range(3))
+    losses = [
+        inference.fit(gp.model, gp.guide, x, scale * y, steps=5, progress=False).losses
+        for gp, scale in ((alone, 1), (first, 9), (second, 1))
+    ]
+    assert (losses[0] == losses[2]).all()
+    assert first.noise > second.noise == alone.noise
+
+
 def test_no_cache_outlives_a_change():
     x, y = data()
     gp = layers.GaussianProcess(2).condition(x, y).eval()

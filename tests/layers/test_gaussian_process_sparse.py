@@ -141,6 +141,16 @@ def test_a_fit_places_the_inducing_points_even_after_a_prior_check():
     assert layer.kernel.base_kernel.lengthscale > 50
 
 
+def test_no_cache_outlives_a_change():
+    (x, y), new = data(), torch.linspace(-6, 6, 9)
+    layer = layers.SparseGaussianProcess(1, 1, len(x), inducing_points=x).eval()
+    layer.condition(x, y, NOISE)
+    before = layer.predict(new).mean
+    layer.kernel.outputscale = 4 * layer.kernel.outputscale.detach()
+    # The inducing values are whitened, so the mean follows the kernel's standard deviation.
+    assert_close(layer.predict(new).mean, 2 * before, atol=1e-3, rtol=1e-3)
+
+
 def test_a_lengthscale_that_was_set_is_kept():
     layer = layers.SparseGaussianProcess(1, 1, 4)
     layer.kernel.base_kernel.lengthscale = 3.0

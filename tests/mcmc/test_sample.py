@@ -1,3 +1,4 @@
+import asyncio
 import subprocess
 import sys
 import warnings
@@ -70,6 +71,17 @@ def test_without_a_seed_torchs_generator_decides():
         torch.manual_seed(0)
         assert_same_draws(first, sample(normal_mean, Y, seed=None))
     assert first.posterior.attrs["seed"] != second.posterior.attrs["seed"]
+
+
+def test_chains_run_a_model_from_a_notebook_cell():
+    """A cell runs inside an event loop, and what it defines has no source file or importer."""
+    cell = {"__name__": "__main__", "pyro": pyro}
+    exec("def model(): pyro.sample('z', pyro.distributions.Normal(3.0, 1.0))", cell)
+
+    async def run_cell():
+        return sample(cell["model"], cores=2)
+
+    assert_mean(asyncio.run(run_cell()).posterior["z"], 3.0)
 
 
 def test_global_state_is_left_alone():

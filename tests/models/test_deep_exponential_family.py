@@ -153,6 +153,15 @@ def test_other_documents_need_a_new_fit(fitted):
     assert_recovers_topics(model.topics())
 
 
+def test_a_copy_trains_alone_and_in_float64(fitted):
+    model, before = fitted[0], fitted[0].topics()
+    twin = copy.deepcopy(model).double()
+    torch.testing.assert_close(twin.topics().float(), before)
+    twin.fit(corpus(60), steps=2, progress=False)
+    assert twin.topics().dtype == torch.float64 and not torch.equal(twin.topics().float(), before)
+    assert torch.equal(model.topics(), before)
+
+
 def test_state_loads_into_a_new_model(fitted, tmp_path):
     model, fit = fitted
     fit.save(tmp_path / "fit")
