@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 
+from inference.compiler.emit.buffers import aligned_zeros
 from inference.mcmc import layout
 from inference.mcmc.density import Density
 from inference.mcmc.kernel import advance
@@ -16,17 +17,10 @@ _MAX_HISTORY = 1024
 _HISTORY_DOUBLES = 2**22  # a window of draws holds at most about this many numbers
 
 
-def _aligned_zeros(count: int) -> np.ndarray:
-    """Zeros that start on a cache line and share none with another thread's data."""
-    memory = np.zeros(count + 2 * LANES)
-    start = -(memory.ctypes.data // 8) % LANES
-    return memory[start : start + count]
-
-
 def _carve(sizes: dict[str, int]) -> dict[str, np.ndarray]:
     """Aligned arrays of the given sizes, cut from one allocation."""
     lengths = [-(-size // LANES) * LANES for size in sizes.values()]
-    memory, arrays, start = _aligned_zeros(sum(lengths)), {}, 0
+    memory, arrays, start = aligned_zeros(sum(lengths)), {}, 0
     for (name, size), length in zip(sizes.items(), lengths, strict=True):
         arrays[name] = memory[start : start + size]
         start += length

@@ -50,10 +50,9 @@ class Output:
         self._potential, sites = potential, potential.sites
         names = potential.inspection.names("latent", "deterministic")
         if keep is not None:
-            keep = [keep] if isinstance(keep, str) else list(keep)
+            keep = check_names(keep, names, "keep")
             if not keep:
                 raise ValueError("keep is empty. Name at least one site, or leave it out.")
-            check_names(keep, names, "keep")
         self._names = [name for name in names if keep is None or name in keep]
         shapes = {name: sites[name].shape for name in self._names}
         shapes["the chains' own draws"] = (2, potential.size + len(STATISTICS))

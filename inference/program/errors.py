@@ -20,15 +20,17 @@ class UnseenSite(ModelError):
         self.name, self.values = name, values
 
 
-def check_names(given: Iterable[str], known: Iterable[str], what: str) -> None:
-    """Refuse any name in `given` that is not `known`; `what` says where it came from."""
+def check_names(given: Iterable[str], known: Iterable[str], what: str) -> list[str]:
+    """`given`, one name or several, as a list of `known` names; `what` says where it came from."""
     names = dict.fromkeys(known)
-    for name in [given] if isinstance(given, str) else given:
+    given = [given] if isinstance(given, str) else list(given)
+    for name in given:
         if name not in names:
             raise ModelError(
                 f"Unknown name {name!r} in {what}.{did_you_mean(name, names)} "
                 f"Valid names: {listed(names) or 'none'}."
             )
+    return given
 
 
 def is_rejection(error: BaseException) -> bool:

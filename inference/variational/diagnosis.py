@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from inference.options import listed
 from inference.results import load_arviz
 
 # Thresholds for k-hat from Yao et al. 2018, "Yes, but did it work?".
@@ -78,7 +79,7 @@ def diagnose(
         khat = float(np.median(khats))
         findings.append(_describe(khat, khats, weights))
         if weights.point_estimates:
-            names = _listed(weights.point_estimates)
+            names = listed(weights.point_estimates)
             findings.append(f"That takes the point estimates of {names} as known.")
         if khat > USABLE:
             advice.append(_better_guide(weights))
@@ -167,7 +168,3 @@ def _better_guide(weights: Weights) -> str:
         "Use inference.sample, or a guide with correlations, such as AutoMultivariateNormal or "
         "AutoLowRankMultivariateNormal."
     )
-
-
-def _listed(names: tuple[str, ...]) -> str:
-    return ", ".join(map(repr, names[:5])) + (", ..." if len(names) > 5 else "")
