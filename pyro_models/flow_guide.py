@@ -26,7 +26,7 @@ from inference.variational.supports import (
 )
 from pyro_models.default_flow import default_flow
 from pyro_models.layers import Reversible, as_layer
-from pyro_models.layers.reversible.shapes import is_real
+from pyro_models.layers.reversible.base import maps_real_vectors
 from pyro_models.modules import register_parameters
 
 _LEADING = 8  # how many numbers lead when every site is too large for a full covariance
@@ -199,15 +199,6 @@ class _SameBounds(Messenger):
                     "guide's, which FlowGuide cannot follow. Sample it between fixed bounds, and "
                     "shift or scale the draw."
                 )
-
-
-def maps_real_vectors(flow: Reversible) -> bool:
-    """Whether it is a bijection of all real vectors. A plain module need not name its range."""
-    declared = [part.codomain for part in flow.modules() if isinstance(part, Reversible)]
-    if flow.codomain is not None and flow.domain is not None:
-        declared = [flow.domain, flow.codomain]
-    is_onto = all(end is None or is_real(end) for end in declared)
-    return is_onto and not (flow.discrete or flow.added_axes or flow.event_dim > 1)
 
 
 def _start(site: Any) -> Tensor | None:

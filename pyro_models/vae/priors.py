@@ -13,8 +13,7 @@ from torch.distributions import (
     TransformedDistribution,
 )
 
-from pyro_models.flow_guide import maps_real_vectors
-from pyro_models.layers.reversible.base import Reversible
+from pyro_models.layers.reversible.base import Reversible, maps_real_vectors
 from pyro_models.layers.reversible.containers import Reverse, as_layer
 from pyro_models.layers.reversible.distribution import FlowDistribution
 from pyro_models.layers.reversible.shapes import is_real

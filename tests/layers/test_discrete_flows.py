@@ -12,11 +12,6 @@ from pyro_models import layers, rv
 from pyro_models.layers.discrete import modular
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 class Recurrent(nn.Module):
     def __init__(self, size, width, shift=True, backwards=False):
         super().__init__()

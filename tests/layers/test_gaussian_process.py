@@ -15,11 +15,6 @@ import inference
 from pyro_models import layers
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def data(rows=40, columns=2, units=1):
     rng = np.random.default_rng(rows)
     x = rng.uniform(-3, 3, (rows, columns))

@@ -17,11 +17,6 @@ from pyro_models import layers
 NOISE = 0.09
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def data(rows=12, units=1):
     x = torch.linspace(-4, 4, rows, dtype=torch.float64)[:, None]
     return x, (x + torch.arange(units)).sin() + NOISE**0.5 * torch.randn(rows, units)

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import constraints
 
+from inference.options import check_count
+from inference.program.constraints import entrywise
+from pyro_models.arrays import broadcast
 from pyro_models.layers.discrete.one_hot import check_shape, codes_of, one_hot
-from pyro_models.layers.reversible.shapes import broadcast
 
 # What the gradient takes as the log-probability of an impossible class.
 IMPOSSIBLE = -30.0
@@ -48,8 +50,8 @@ class TrainableCategorical(nn.Module):
 
     def __init__(self, length: int, vocab_size: int) -> None:
         super().__init__()
-        if length < 1 or vocab_size < 1:
-            raise ValueError(f"length and vocab_size must be positive, not {length}, {vocab_size}.")
+        check_count("length", length)
+        check_count("vocab_size", vocab_size)
         self.logits = nn.Parameter(torch.zeros(length, vocab_size))
 
     def forward(self) -> Any:
@@ -134,9 +136,7 @@ def differentiable_base(base: Any) -> Any:
 
 
 def _is_one_hot(support: Any) -> bool:
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    return isinstance(support, type(constraints.one_hot))
+    return isinstance(entrywise(support), type(constraints.one_hot))
 
 
 @torch.enable_grad()

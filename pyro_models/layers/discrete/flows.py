@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pyro_models.arrays import broadcast
 from pyro_models.layers.discrete.categorical import differentiable_base, guarded
 from pyro_models.layers.discrete.causality import CausalityCheck
 from pyro_models.layers.discrete.modular import ModularAffine
 from pyro_models.layers.discrete.one_hot import REMEDY, check_shape, codes_of, one_hot
 from pyro_models.layers.reversible.base import Reversible
 from pyro_models.layers.reversible.made import MADE, ordered_positions
-from pyro_models.layers.reversible.shapes import broadcast
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from inference.collector import load
+from inference.options import check_count
 from pyro_models.arrays import to_tensor
 from pyro_models.layers.base import BayesianLayer
 from pyro_models.layers.gaussian_process.hyperparameters import (
@@ -37,8 +38,8 @@ class KernelLayer(BayesianLayer):
     ) -> None:
         super().__init__()
         gpytorch = load("gpytorch")
-        if in_features < 1 or units < 1:
-            raise ValueError(f"in_features and units must be positive; got {in_features}, {units}.")
+        check_count("in_features", in_features)
+        check_count("units", units)
         self.in_features, self.units = in_features, units
         self.has_default_kernel = kernel is None
         if kernel is None:

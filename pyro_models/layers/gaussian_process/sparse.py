@@ -10,6 +10,7 @@ from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from inference.options import check_count
 from inference.program import ModelError
 from inference.program.run import Run
 from pyro_models.layers.gaussian_process import algebra
@@ -63,8 +64,7 @@ class SparseGaussianProcess(KernelLayer):
         residual: bool = True,
     ) -> None:
         super().__init__(in_features, units, mean, kernel)
-        if num_inducing < 1:
-            raise ValueError(f"num_inducing must be positive; got {num_inducing}.")
+        check_count("num_inducing", num_inducing)
         if covariance is None:
             is_small = units == 1 or units * num_inducing**2 <= MAX_FULL_ENTRIES
             covariance = "full" if is_small else "diagonal"

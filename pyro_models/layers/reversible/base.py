@@ -199,3 +199,12 @@ class Reversed(Reversible):
 
     def prepare_base(self, base: Any) -> Any:
         return self.layer.prepare_base(base)
+
+
+def maps_real_vectors(flow: Reversible) -> bool:
+    """Whether it is a bijection of all real vectors. A plain module need not name its range."""
+    declared = [part.codomain for part in flow.modules() if isinstance(part, Reversible)]
+    if flow.codomain is not None and flow.domain is not None:
+        declared = [flow.domain, flow.codomain]
+    is_onto = all(end is None or is_real(end) for end in declared)
+    return is_onto and not (flow.discrete or flow.added_axes or flow.event_dim > 1)
