@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from inference.program.errors import ModelError
+from inference.program.errors import ModelError, at_index, first_index
 
 
 def prepare_arguments(
@@ -123,3 +123,19 @@ def _frame_values(frame: Any, label: str) -> np.ndarray:
     return np.column_stack(
         [_column_values(column, f"{label}, column {name!r}") for name, column in frame.items()]
     )
+
+
+def non_finite_entries(args: Any, kwargs: Any) -> str:
+    """Sentences that name the first NaN or infinity in a few arguments; empty if there is none."""
+    found = []
+
+    def look(value: Any, label: str) -> Any:
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            bad = ~value.isfinite()
+            if bad.any():
+                index = first_index(bad)
+                found.append(f"There is {value[index].item()} in {label}{at_index(index)}. ")
+        return value
+
+    map_arguments(look, args, kwargs)
+    return "".join(found[:3])

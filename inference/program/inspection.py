@@ -15,7 +15,8 @@ from inference.program.errors import (
     ModelError,
     UnseenSite,
 )
-from inference.program.probe import Known, can_fill_nan, find_finite_run
+from inference.program.finite_run import can_fill_nan, find_finite_run
+from inference.program.probe import Known
 from inference.program.repairs import Repairs
 from inference.program.run import Program
 from inference.program.scopes import PYRO_LOCK

@@ -1,4 +1,4 @@
-"""Run a model at trial points, checking each site, until its density is finite."""
+"""One run of a model at a trial point, which checks and describes each site."""
 
 import math
 from collections.abc import Mapping
@@ -13,20 +13,14 @@ from pyro.poutine.do_messenger import DoMessenger
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
-from inference.program.arguments import map_arguments
+from inference.program.arguments import map_arguments, non_finite_entries
 from inference.program.checks import (
     check_observed_shape,
     check_observed_values,
     check_weight_shapes,
 )
 from inference.program.dependence import CONTINUOUS, DISCRETE, LATENT, NEGATIVE_DATA, PARAMETER
-from inference.program.errors import (
-    ModelError,
-    at_index,
-    check_names,
-    first_index,
-    is_rejection,
-)
+from inference.program.errors import ModelError, check_names, first_index
 from inference.program.mixtures import allow_partial_support
 from inference.program.repair_mode import RepairMode
 from inference.program.run import Program, Run, is_owned_by_module
@@ -45,8 +39,6 @@ from inference.program.sites import (
 )
 from inference.program.transforms import bijection, unconstrained_shape
 
-_ATTEMPTS = 8
-
 
 class Known:
     """What the caller supplied for every attempt."""
@@ -58,71 +50,6 @@ class Known:
         with torch.no_grad():
             self.params = dict(pyro.get_param_store().items() if params is None else params)
         self.values, self.check_data = values, check_data
-
-
-def find_finite_run(program: Program, known: Known) -> "Probe":
-    """The first run with a finite density, or failing that one with a density of zero."""
-    fallback: Probe | None = None
-    failure: Exception | None = None
-    for attempt in range(_ATTEMPTS):
-        probe = Probe(program, known, attempt)
-        try:
-            probe.run()
-        except Exception as error:
-            if isinstance(error, ZeroDivisionError) and str(error) == "size cannot be zero":
-                raise ModelError(
-                    "A plate has size zero, which Pyro does not allow. Check that the data is not "
-                    "empty, or skip the plate when it is."
-                ) from error
-            if not is_rejection(error):
-                raise
-            failure = error
-            continue
-        if probe.not_finite is None:
-            return probe
-        name, index, log_prob = probe.not_finite
-        culprit = _non_finite_argument(program)
-        if log_prob == -math.inf and not culprit:
-            fallback = probe
-        failure = ModelError(
-            f"Site {name!r} has a log-probability of {log_prob}{at_index(index)} at every point "
-            f"tried. {culprit}Check the parameters of its distribution for missing, infinite or "
-            "out-of-range values; rows with missing data can be dropped or masked."
-        )
-    if fallback is not None:
-        return fallback
-    if isinstance(failure, ModelError):
-        raise failure
-    raise ModelError(f"The model failed at each of {_ATTEMPTS} points: {failure}") from failure
-
-
-def _non_finite_argument(program: Program) -> str:
-    found = []
-
-    def look(value: Any, label: str) -> Any:
-        if isinstance(value, Tensor) and value.layout == torch.strided:
-            bad = ~value.isfinite()
-            if bad.any():
-                index = first_index(bad)
-                found.append(f"There is {value[index].item()} in {label}{at_index(index)}. ")
-        return value
-
-    map_arguments(look, program.args, program.kwargs)
-    return "".join(found[:3])
-
-
-def can_fill_nan(program: Program, known: Known, probe: "Probe") -> bool:
-    """Confirm that NaN covariates reach only masked terms: replacing them changes nothing."""
-    filled = Probe(program, known, probe.attempt, fill_nan=True)
-    filled.run()
-    for name, log_prob in probe.log_probs.items():
-        if not math.isclose(log_prob, filled.log_probs.get(name, math.nan), rel_tol=1e-5):
-            raise ModelError(
-                f"Data holding NaN is combined with a latent before site {name!r}, which makes "
-                f"its gradient NaN. {_non_finite_argument(program)}Replace the missing entries "
-                "first, with torch.nan_to_num, and mask the terms that they reach."
-            )
-    return True
 
 
 class Probe(Run):
@@ -243,7 +170,7 @@ class Probe(Run):
                 return fn.sample(*msg["args"], **msg["kwargs"])
             except RuntimeError as error:
                 if transform is None:
-                    culprit = _non_finite_argument(self.program)
+                    culprit = non_finite_entries(self.program.args, self.program.kwargs)
                     raise ModelError(
                         f"Site {name!r} cannot be sampled: {error}. {culprit}Check the "
                         "parameters of its distribution."
