@@ -36,11 +36,13 @@ _SUBPACKAGES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    for subpackage, names in _SUBPACKAGES.items():
-        if name in names:
-            return getattr(collector.load(f"inference.{subpackage}"), name)
-    raise AttributeError(f"module 'inference' has no attribute {name!r}")
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        for subpackage, names in _SUBPACKAGES.items():
+            if name in names:
+                return getattr(collector.load(f"inference.{subpackage}"), name)
+        raise AttributeError(f"module 'inference' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

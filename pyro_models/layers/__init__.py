@@ -115,11 +115,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    # The names that are not yet defined need GPyTorch, which is slow to load.
-    if name in __all__:
-        return getattr(collector.load(f"{__name__}.gaussian_process"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        # The names that are not yet defined need GPyTorch, which is slow to load.
+        if name in __all__:
+            return getattr(collector.load(f"{__name__}.gaussian_process"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -132,7 +132,7 @@ class VariationalAutoencoder(nn.Module):
 
     def fit(
         self, data: Any, *, guide: Callable | None = None, binarize: bool = False, **options: Any
-    ) -> Any:
+    ) -> Fit:
         """Train through ``inference.fit``, which takes ``options``, in batches of 128 by default.
 
         With ``binarize``, values in [0, 1] are the probabilities of pixels redrawn at each step.
