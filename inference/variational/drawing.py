@@ -168,6 +168,11 @@ class _Drawer:
         pair, (args, kwargs) = self.pair, self.batch[:2]
         with pair.on(self.batch), SetValues(given):
             guide_run = record(pair.guide, args, kwargs)
+            for name, site in latents(guide_run.sites).items():
+                # A guide may pad a site with axes of size one, as torch.zeros(1) does a scalar.
+                declared = pair.inspection.sites.get(name)
+                if declared and site["value"].dim() != len(declared.shape):
+                    site["value"] = site["value"].reshape(declared.shape)
             for name, site in latents(guide_run.sites).items() if self.keeps_all else ():
                 if name not in pair.inspection.sites and not site["infer"].get("is_auxiliary"):
                     raise _in_some_draws(name)

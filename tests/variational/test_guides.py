@@ -179,3 +179,14 @@ def test_a_matrix_that_float32_cannot_factor_gets_a_remedy():
 
     with pytest.raises(ModelError, match="float64"):
         fit(smooth, None, steps=2000).sample()
+
+
+def test_a_scalar_drawn_with_a_spare_axis_has_the_models_shape_in_the_result():
+    def scalar():
+        pyro.deterministic("twice", 2 * pyro.sample("z", dist.Normal(3.0, 1.0)))
+
+    def padded():
+        pyro.sample("z", dist.Normal(pyro.param("loc", torch.zeros(1)), 1.0))
+
+    drawn = inference.fit(scalar, padded, steps=2, progress=False).sample(draws=5).posterior
+    assert drawn["z"].shape == drawn["twice"].shape == (1, 5)
