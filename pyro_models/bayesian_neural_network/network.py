@@ -31,7 +31,8 @@ from pyro_models.bayesian_neural_network.posteriors import as_result
 from pyro_models.bayesian_neural_network.scaling import Scaling, Tally
 from pyro_models.bayesian_neural_network.summaries import ClassPrediction, Prediction, Statistics
 from pyro_models.layers import BayesianLayer, sample_posterior, sample_prior, stochastic
-from pyro_models.modules import evaluating, register_parameters
+from pyro_models.layers.programs import bayesian_layers
+from pyro_models.modules import evaluating, fingerprint, register_parameters
 from pyro_models.rv import RandomVariable
 
 
@@ -49,6 +50,8 @@ class BayesianNeuralNetwork(nn.Module):
             output layer that ends a ``Sequential``, or else ``"normal"``.
         outputs: The columns of ``y``. With one, ``y`` is ``(rows,)`` or ``(rows, 1)``.
     """
+
+    _untrained_guide: list[float] | None = None  # its fingerprint, when it missed the training
 
     def __init__(self, net: nn.Module, likelihood: str | None = None, *, outputs: int = 1) -> None:
         super().__init__()
@@ -92,13 +95,25 @@ class BayesianNeuralNetwork(nn.Module):
         measured = [(part, part.measure(tally)) for part, tally in tallies.items()]
         for part, moments in measured:
             part.adopt(moments)
+        if measured:
+            self._untrained_guide = self._guide_fingerprint()
 
-    def fit(self, x: Any, y: Any = None, *, standardize: bool = True, **options: Any) -> Fit:
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        guide: Callable | None = None,
+        standardize: bool = True,
+        **options: Any,
+    ) -> Fit:
         """Train through ``inference.fit``, which takes ``options``, in batches of 128 by default.
 
         ``x`` may be a ``DataLoader`` of ``(x, y)`` batches, which then sets their size. Pass
-        ``standardize=False`` for a network that was pretrained on the data as it is.
+        ``standardize=False`` for a network that was pretrained on the data as it is. ``guide``
+        replaces the layers' own; pass the fit as ``posterior`` to the methods that predict.
         """
+        guide = self.guide if guide is None else guide
         with seeded(options.get("seed")):  # reading a loader draws random numbers
             data: tuple = self._checked_data(*next(as_batches(x, y, labelled=True)))
         if isinstance(x, DataLoader):
@@ -107,16 +122,20 @@ class BayesianNeuralNetwork(nn.Module):
             options.setdefault("batch_size", min(128, len(data[0])))
         unused = [part for part in (self.x_scaling, self.y_scaling) if not part.active]
         versions = {w: w._version for w in self.parameters() if w.requires_grad}
+        untrained = self._untrained_guide
         try:
             if standardize:
                 with seeded(options.get("seed")):
                     self.standardize(x, y)
-            return inference.fit(self.model, self.guide, *data, **options)
+            fit = inference.fit(self.model, guide, *data, **options)
         except BaseException:
             if all(weight._version == version for weight, version in versions.items()):
                 for part in unused:  # data that was refused must not set the scale of the next fit
                     part.forget()
+                self._untrained_guide = untrained
             raise
+        self._untrained_guide = None if guide == self.guide else self._guide_fingerprint()
+        return fit
 
     def predict(
         self, x: Any, posterior: Any = None, *, draws: int = 200, seed: int | None = None
@@ -149,6 +168,13 @@ class BayesianNeuralNetwork(nn.Module):
         require_every_row_in_order(x)
         batches = as_batches(x, y, labelled=True)
         return torch.cat(self._average(summaries.average_scores, batches, posterior, draws, seed))
+
+    def _guide_fingerprint(self) -> list[float]:
+        """Of the trainable parameters that only the network's own guide reads."""
+        own = [p for _, layer in bayesian_layers(self.net) for p in layer.variational_parameters()]
+        own += self.head.parameters() if isinstance(self.head, ConstantNoise) else []
+        trainable = [p for p in own if p.requires_grad and not nn.parameter.is_lazy(p)]
+        return fingerprint(nn.ParameterList(trainable))
 
     def _unmeasured(self) -> list[Scaling]:
         """The scalings that this likelihood calls for and that no data has set."""
@@ -250,11 +276,19 @@ class BayesianNeuralNetwork(nn.Module):
     ) -> list:
         """``average`` over the posterior for each chunk of rows, so that memory stays flat."""
         check_count("draws", draws)
+        untrained = self._untrained_guide
+        if posterior is None and untrained and untrained == self._guide_fingerprint():
+            raise ValueError(
+                "The network's own guide was not trained on this data. Pass the result of the "
+                "other guide or engine as posterior, or call fit."
+            )
         is_fit = isinstance(posterior, Fit)
         # A fit's scope brings back its own weights and buffers, whatever was trained since.
         with evaluating(self, seed), posterior.scope() if is_fit else nullcontext():
             chunks = chunked(self._checked_data(*batch) for batch in batches)
-            if posterior is None or (posterior.guide if is_fit else posterior) == self.guide:
+            guide = posterior.guide if is_fit else posterior
+            # A DataTree is not callable, and would compare entry by entry to something true.
+            if guide is None or (callable(guide) and guide == self.guide):
                 return [average(self._own_draws(*chunk, draws)) for chunk in chunks]
             # A guide may run the model, in which a missing y would be latent. Any likelihood
             # can score zeros.

@@ -293,7 +293,7 @@ def test_mistakes_are_refused_and_leave_no_scaling():
     with pytest.raises(RuntimeError):
         bnn.fit(x[:, :2], y, steps=1, **QUIET)
     assert bnn.x_scaling.current() is None and bnn.y_scaling.current() is None
-    bnn.standardize(x, y)
+    bnn.fit(x, y, steps=1, **QUIET)
     with pytest.raises(ValueError, match="x had 3 columns"):
         bnn.predict(x[:, :1])
     with pytest.raises(TypeError, match="posterior must be"):

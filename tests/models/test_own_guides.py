@@ -7,7 +7,7 @@ import torch
 from pyro.infer.autoguide import AutoNormal
 
 import inference
-from pyro_models import DeepExponentialFamily, VariationalAutoencoder
+from pyro_models import BayesianNeuralNetwork, DeepExponentialFamily, VariationalAutoencoder, layers
 
 OPTIONS = {"seed": 0, "progress": False}
 
@@ -76,3 +76,29 @@ def test_a_fit_keeps_its_topics_and_a_bypassed_guide_is_refused(tmp_path):
     loaded = inference.load(tmp_path / "fit", model.model, model.guide)
     with pytest.raises(TypeError, match="Pass the model's arguments"):
         loaded.sample()  # the model runs without arguments, but its guide does not
+
+
+@pytest.fixture
+def line():
+    torch.manual_seed(0)
+    x = 1000 + 50 * torch.randn(100)
+    return BayesianNeuralNetwork(layers.LinearFlipout(1, 1)), x, 0.2 * x + 3 * torch.randn(100)
+
+
+def test_a_linear_network_under_another_guide_matches_least_squares(line):
+    bnn, x, y = line
+    fit = bnn.fit(x, y, guide=AutoNormal(bnn.model), steps=600, **OPTIONS)
+    expected = y.mean() + 50 * torch.cov(torch.stack([x, y]))[0, 1] / x.var()
+    # Half of the posterior's spread there, which is about 3 * sqrt(2 / 100).
+    assert (bnn.predict([x.mean().item() + 50], fit, seed=0).mean - expected).abs() < 0.2
+    with pytest.raises(ValueError, match="own guide was not trained"):
+        bnn.predict(x)
+
+
+def test_a_network_standardised_for_another_engine_needs_its_posterior(line):
+    bnn, x, y = line
+    bnn.standardize(x, y)
+    with pytest.raises(ValueError, match="own guide was not trained"):
+        bnn.log_predictive(x, y)
+    inference.fit(bnn.model, bnn.guide, x, y, steps=2, **OPTIONS)
+    assert bnn.predict(x, draws=2).mean.shape == y.shape
