@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from pyro.poutine.runtime import am_i_wrapped, effectful
 from torch import Tensor, nn
 
 from inference.program import evaluation_mode, seeded
+from inference.variational import Fit
 
 
 @effectful(type="param")
@@ -47,9 +48,13 @@ def register_parameter(parameter: nn.Parameter, module_name: str, path: str) -> 
 
 
 @contextmanager
-def evaluating(module: nn.Module, seed: int | None = None) -> Iterator[None]:
-    """Run in eval mode without gradients. A ``seed`` leaves the caller's random state alone."""
-    with torch.no_grad(), evaluation_mode(module), seeded(seed):
+def evaluating(module: nn.Module, seed: int | None = None, posterior: Any = None) -> Iterator[None]:
+    """Run in eval mode without gradients. A ``seed`` leaves the caller's random state alone.
+
+    A ``posterior`` that is a fit brings back its own weights, whatever was trained since.
+    """
+    as_fitted = posterior.scope if isinstance(posterior, Fit) else nullcontext
+    with torch.no_grad(), evaluation_mode(module), seeded(seed), as_fitted():
         yield
 
 

@@ -34,8 +34,7 @@ def draw_posterior(
             prepare_trained(pair, batch)
         names = pair.inspection.names("latent", "deterministic")
         if keep is not None:
-            check_names(keep, names, "keep")
-            names = [keep] if isinstance(keep, str) else list(keep)
+            names = check_names(keep, names, "keep")
         with pair.scope(), seeded(seed):
             drawer = _Drawer(pair, batch, names, keep is None)
             sites = {

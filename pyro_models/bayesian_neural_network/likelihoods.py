@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pyro_models.layers import stochastic
 from pyro_models.modules import register_parameters
+from pyro_models.rv import RandomVariable
 
 _OUTPUT_LAYERS = {
     "heteroscedastic": stochastic.Normal,
@@ -70,6 +71,36 @@ def _last_output_layer(net: nn.Module) -> stochastic.StochasticOutput | None:
     if not isinstance(net, nn.Sequential) or type(net).forward is not nn.Sequential.forward:
         return None
     return net[-1] if len(net) and isinstance(net[-1], stochastic.StochasticOutput) else None
+
+
+def parameters_of(
+    head: stochastic.StochasticOutput, output: Any, rows: int, outputs: int
+) -> Tensor:
+    """The network's ``output`` as the parameters of ``head``, for ``outputs`` targets a row."""
+    if isinstance(output, RandomVariable):
+        raise ValueError(
+            "The network returns a random variable, whose draw is no parameter of a "
+            "likelihood. Make the output layer the last of an outer nn.Sequential."
+        )
+    if not isinstance(output, Tensor) or output.dim() not in (1, 2) or len(output) != rows:
+        got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise ValueError(f"The network must return shape ({rows}, features); got {got}.")
+    parameters = head.split(output.reshape(rows, -1))
+    units = parameters.shape[-1]
+    if isinstance(head, stochastic.Categorical):
+        if units < 2:
+            raise ValueError(
+                "A categorical likelihood needs a logit for each class. For one logit, use "
+                "likelihood='bernoulli'."
+            )
+        return parameters
+    if units != outputs:
+        raise ValueError(
+            f"The network gives parameters for {units} targets a row, but outputs="
+            f"{outputs}. Pass outputs={units}, resize the last layer, or choose the "
+            "likelihood that it was built for, such as 'categorical' for a classifier."
+        )
+    return parameters.squeeze(-1)
 
 
 def rescaled(distribution: Any, loc: Tensor, scale: Tensor) -> Any:

@@ -1,7 +1,6 @@
 """``BayesianNeuralNetwork``: a likelihood on the output of a network of Bayesian layers."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader
 import inference
 from inference.options import check_count
 from inference.program import seeded
+from inference.program.errors import first_index
 from inference.variational.fitted import Fit
 from pyro_models.arrays import to_tensor
 from pyro_models.bayesian_neural_network import summaries
@@ -24,6 +24,7 @@ from pyro_models.bayesian_neural_network.batches import (
 from pyro_models.bayesian_neural_network.draws import in_groups
 from pyro_models.bayesian_neural_network.likelihoods import (
     ConstantNoise,
+    parameters_of,
     rescaled,
     split_head,
 )
@@ -33,7 +34,6 @@ from pyro_models.bayesian_neural_network.summaries import ClassPrediction, Predi
 from pyro_models.layers import BayesianLayer, sample_posterior, sample_prior, stochastic
 from pyro_models.layers.programs import bayesian_layers
 from pyro_models.modules import evaluating, fingerprint, register_parameters
-from pyro_models.rv import RandomVariable
 
 
 class BayesianNeuralNetwork(nn.Module):
@@ -203,39 +203,13 @@ class BayesianNeuralNetwork(nn.Module):
                     f"x had {len(moments.loc)} columns in training; got shape {tuple(x.shape)}."
                 )
             x = (x - moments.loc) / moments.scale
-        parameters = self._parameters_of(network(x), len(x))
+        parameters = parameters_of(self.head, network(x), len(x), self.outputs)
         if isinstance(self.head, ConstantNoise) and noise is not None:
             likelihood = self.head.around(parameters, noise)
         else:
             likelihood = self.head.build(parameters)
         moments = self.y_scaling.current()
         return likelihood if moments is None else rescaled(likelihood, *moments)
-
-    def _parameters_of(self, output: Any, rows: int) -> Tensor:
-        if isinstance(output, RandomVariable):
-            raise ValueError(
-                "The network returns a random variable, whose draw is no parameter of a "
-                "likelihood. Make the output layer the last of an outer nn.Sequential."
-            )
-        if not isinstance(output, Tensor) or output.dim() not in (1, 2) or len(output) != rows:
-            got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-            raise ValueError(f"The network must return shape ({rows}, features); got {got}.")
-        parameters = self.head.split(output.reshape(rows, -1))
-        units = parameters.shape[-1]
-        if isinstance(self.head, stochastic.Categorical):
-            if units < 2:
-                raise ValueError(
-                    "A categorical likelihood needs a logit for each class. For one logit, use "
-                    "likelihood='bernoulli'."
-                )
-            return parameters
-        if units != self.outputs:
-            raise ValueError(
-                f"The network gives parameters for {units} targets a row, but outputs="
-                f"{self.outputs}. Pass outputs={units}, resize the last layer, or choose the "
-                "likelihood that it was built for, such as 'categorical' for a classifier."
-            )
-        return parameters.squeeze(-1)
 
     def _data(self, x: Any, y: Any, dtype: torch.dtype | None = None) -> tuple[Tensor, Any]:
         """``x`` and ``y`` as tensors of the right shapes, in the dtype of the run."""
@@ -264,7 +238,7 @@ class BayesianNeuralNetwork(nn.Module):
         x, y = self._data(x, y, dtype)
         for name, values in {"x": x, "y": y}.items():
             if values is not None and not values.isfinite().all():
-                index = tuple((~values.isfinite()).nonzero()[0].tolist())
+                index = first_index(~values.isfinite())
                 raise ValueError(
                     f"{name} has the value {values[index].item()} at index {index}. Drop or fill "
                     "in missing values."
@@ -282,11 +256,9 @@ class BayesianNeuralNetwork(nn.Module):
                 "The network's own guide was not trained on this data. Pass the result of the "
                 "other guide or engine as posterior, or call fit."
             )
-        is_fit = isinstance(posterior, Fit)
-        # A fit's scope brings back its own weights and buffers, whatever was trained since.
-        with evaluating(self, seed), posterior.scope() if is_fit else nullcontext():
+        with evaluating(self, seed, posterior):
             chunks = chunked(self._checked_data(*batch) for batch in batches)
-            guide = posterior.guide if is_fit else posterior
+            guide = posterior.guide if isinstance(posterior, Fit) else posterior
             # A DataTree is not callable, and would compare entry by entry to something true.
             if guide is None or (callable(guide) and guide == self.guide):
                 return [average(self._own_draws(*chunk, draws)) for chunk in chunks]

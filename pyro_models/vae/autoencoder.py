@@ -1,8 +1,7 @@
 """The variational autoencoder of Kingma and Welling (2014)."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyro
@@ -213,7 +212,7 @@ class VariationalAutoencoder(nn.Module):
         With a posterior flow, the code is the encoder's mean passed through it. ``posterior`` is
         as for :meth:`encode`.
         """
-        with self._as_fitted(posterior):
+        with evaluating(self, posterior=posterior):
             codes = self.encode(x, posterior)
             if self.posterior_flow is None or posterior is not None:
                 return self.decode(codes.mean).mean
@@ -253,7 +252,7 @@ class VariationalAutoencoder(nn.Module):
         draws = min(check_count("particles", particles), per_chunk)
         chunks = [min(draws, particles - start) for start in range(0, particles, draws)]
         size = per_chunk // draws
-        with self._as_fitted(posterior, seed):
+        with evaluating(self, seed, posterior):
             if posterior is None:
                 self._check_encoder()
                 proposals = map(self._encode, x.split(size))
@@ -270,13 +269,6 @@ class VariationalAutoencoder(nn.Module):
                 "The last fit used another guide, and did not train the encoder. Pass that fit "
                 "as posterior to encode, reconstruct or log_likelihood."
             )
-
-    @contextmanager
-    def _as_fitted(self, posterior: Any, seed: int | None = None) -> Iterator[None]:
-        """A fit's scope brings back its own decoder, whatever was trained since."""
-        is_fit = isinstance(posterior, Fit)
-        with evaluating(self, seed), posterior.scope() if is_fit else nullcontext():
-            yield
 
     def _normal_of_draws(self, x: Tensor, posterior: Any) -> Any:
         if isinstance(posterior, Fit):
