@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import pyro.distributions as dist
 import torch
+from sklearn.decomposition import LatentDirichletAllocation
 from torch import nn
 
 from benchmarks.entry_points.case import Case
@@ -76,10 +77,13 @@ def neural_network(scale: int) -> Iterator[Case]:
 
 def topic_model(scale: int) -> Iterator[Case]:
     seen, scored = torch.poisson(torch.full((2, 10 * scale, 1000), 0.05))
-    model, size = DeepExponentialFamily(1000, [20, 10]), f"{len(seen):,} documents, 50 steps"
+    model, size = DeepExponentialFamily(1000, [20, 10]), f"{len(seen):,} documents"
     model.fit(seen, steps=2, progress=False)
-    yield Case("DEF.transform", size, partial(model.transform, seen, steps=50))
-    yield Case("DEF.perplexity", size, partial(model.perplexity, seen, scored, steps=50))
+    lda = LatentDirichletAllocation(20, max_iter=2, random_state=0).fit(seen.numpy())
+    ours, theirs = partial(model.transform, seen), partial(lda.transform, seen.numpy())
+    yield Case("DEF.transform", size, ours, "LDA", theirs)
+    ours, theirs = partial(model.perplexity, seen, scored), partial(lda.perplexity, scored.numpy())
+    yield Case("DEF.perplexity", size, ours, "LDA", theirs)
     words = [str(index) for index in range(500 * scale)]
     wide, size = DeepExponentialFamily(len(words), [20, 10]), f"{len(words):,} terms"
     wide.fit(torch.poisson(torch.full((10, len(words)), 0.05)), steps=2, progress=False)

@@ -109,13 +109,13 @@ class DocumentGuide(nn.Module):
         raw_mean = self.factors[0].raw_mean
         return None if nn.parameter.is_lazy(raw_mean) else len(raw_mean)
 
-    def start_from(self, lengths: Tensor, weights: Sequence[Tensor]) -> None:
-        """Start each document with even activations that explain its number of words."""
-        total = lengths[:, None] + 1
-        for factor, layer_weights in zip(self.factors, weights, strict=True):
-            mean = total / layer_weights.sum()
-            factor.start((len(lengths), factor.units), mean)
-            total = mean * factor.units
+    @torch.no_grad()
+    def start_from(self, means: Sequence[Tensor], concentrations: Tensor) -> None:
+        """Start at each layer's ``means``, and at the lowest layer's ``concentrations``."""
+        for factor, mean in zip(self.factors, means, strict=True):
+            factor.start(mean.shape, 1.0)
+            factor.raw_mean.copy_(_unconstrained(mean.clamp(min=_LEAST_MEAN)))
+        self.factors[0].raw_concentration.copy_(_unconstrained(concentrations))
 
     def forward(self, x: Any) -> None:
         with pyro.plate("data", x.shape[0] if hasattr(x, "shape") else len(x), dim=-1):

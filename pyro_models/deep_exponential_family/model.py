@@ -16,6 +16,7 @@ from inference.variational.fitted import Fit
 from pyro_models.arrays import as_float_tensor
 from pyro_models.counts import as_counts
 from pyro_models.deep_exponential_family.guide import DocumentGuide, weight_factors
+from pyro_models.deep_exponential_family.start import rough_posterior
 from pyro_models.distributions import FactorizedPoisson, Gamma
 from pyro_models.distributions.poisson import rates_at_counts
 from pyro_models.modules import fingerprint
@@ -130,7 +131,7 @@ class DeepExponentialFamily(nn.Module):
         return [[str(words[term]) for term in topic] for topic in best.tolist()]
 
     def transform(
-        self, x: Any, posterior: Any = None, *, steps: int | None = 500, seed: int | None = None
+        self, x: Any, posterior: Any = None, *, steps: int | None = 200, seed: int | None = None
     ) -> Tensor:
         """The share of each document's words that each topic explains, ``(documents, units[0])``.
 
@@ -146,7 +147,7 @@ class DeepExponentialFamily(nn.Module):
         scored: Any,
         posterior: Any = None,
         *,
-        steps: int | None = 500,
+        steps: int | None = 200,
         seed: int | None = None,
     ) -> float:
         """``exp(-mean log p(word | document))`` over the words in ``scored``.
@@ -192,8 +193,9 @@ class DeepExponentialFamily(nn.Module):
         """The posterior mean of ``z0`` given ``weights``."""
         guide: Any = DocumentGuide(self.units).to(self._like)
         model, counts = partial(self._documents, weights), as_scipy(self._counts(x))
+        start = rough_posterior(self._counts(counts), weights, self.shape, TOP_LAYER_PRIOR)
         with seeded(seed):
-            guide.start_from(as_float_tensor(counts.sum(1), self._like), weights)
+            guide.start_from(*start)
         inference.fit(model, guide, counts, steps=steps, seed=seed, progress=False)
         return guide.factors[0].mean.detach()
 

@@ -12,6 +12,8 @@ from scipy import stats
 
 import inference
 from pyro_models import DeepExponentialFamily, condition, tape
+from pyro_models.counts import as_counts
+from pyro_models.deep_exponential_family import start
 
 TOPICS = np.kron(np.eye(3), np.full(5, 0.2))  # three topics of five terms each
 
@@ -220,3 +222,20 @@ def test_a_seed_fixes_transform_and_leaves_the_global_stream_alone():
 def test_text_in_place_of_counts_is_refused():
     with pytest.raises(ValueError, match="CountVectorizer"):
         DeepExponentialFamily(3, [2]).fit(["rain and wind"])
+
+
+@pytest.mark.parametrize("units", [[3], [3, 2], [3, 2, 2]])
+@pytest.mark.parametrize("shape", [0.1, 2.0])
+def test_new_documents_start_at_the_mode_of_log_activations(units, shape, monkeypatch):
+    monkeypatch.setattr(start, "_SWEEPS", 2000)
+    model = DeepExponentialFamily(4, units, shape).double()
+    weights = [torch.rand_like(factor.mean) + 0.1 for factor in model.weight_guide]
+    counts = torch.tensor([[0, 0, 0, 0], [9, 0, 2, 1], [0, 40, 3, 0]], dtype=torch.float64)
+    sparse = as_counts(scipy.sparse.csr_array(counts.numpy()), 4, counts)
+    means, _ = start.rough_posterior(sparse, weights, shape, (0.1, 0.1))
+    logs = [mean.log().requires_grad_() for mean in means]
+    values = {f"w{layer}": value for layer, value in enumerate(weights)}
+    values |= {f"z{layer}": log.exp() for layer, log in enumerate(logs)}
+    trace = pyro.poutine.trace(pyro.condition(model.model, values)).get_trace(counts)
+    (trace.log_prob_sum() + sum(log.sum() for log in logs)).backward()
+    assert max(log.grad.abs().max() for log in logs) < 1e-4
