@@ -89,8 +89,31 @@ def to_arviz(
             labels = _labels(variables.values(), coords)
             datasets[group] = xarray.Dataset(variables, labels, attributes if leading else {})
     if not arviz.__version__.startswith("0."):
-        return xarray.DataTree.from_dict(datasets)
+        return xarray.DataTree.from_dict(_without_slashes(datasets))
     return arviz.InferenceData(**datasets)
+
+
+def _without_slashes(datasets: dict[str, Any]) -> dict[str, Any]:
+    """A `DataTree` reads a slash as a path, so it becomes a dot, which `read_group` undoes."""
+    names = {name for dataset in datasets.values() for name in dataset.variables}
+    stored = {}
+    for name in sorted(name for name in names if "/" in name):
+        stored[name] = name.replace("/", ".")
+        while stored[name] in names:
+            stored[name] += "_"
+        names.add(stored[name])
+    if not stored:
+        return datasets
+    note = json.dumps({new: old for old, new in stored.items()})
+    return {
+        group: _renamed(dataset, stored).assign_attrs(original_names=note)
+        for group, dataset in datasets.items()
+    }
+
+
+def _renamed(dataset: Any, names: Mapping[str, str]) -> Any:
+    present = {*dataset.variables, *dataset.dims}
+    return dataset.rename({old: new for old, new in names.items() if old in present})
 
 
 def check_labels(
@@ -149,8 +172,11 @@ def _as_array(value: Any) -> np.ndarray:
 def read_group(result: Any, group: str) -> Any:
     """One group of a result as an `xarray.Dataset`, or None if it has no such group."""
     if hasattr(result, "children"):
-        return result[group].to_dataset() if group in result.children else None
-    return getattr(result, group, None)
+        dataset = result[group].to_dataset() if group in result.children else None
+    else:
+        dataset = getattr(result, group, None)
+    note = getattr(dataset, "attrs", {}).get("original_names")
+    return dataset if note is None else _renamed(dataset, json.loads(note))
 
 
 def stored_params(result: Any, group: str = _PARAMS) -> dict[str, torch.Tensor]:

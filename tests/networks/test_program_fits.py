@@ -83,17 +83,17 @@ def test_two_slices_share_a_learned_table():
 
     def model():
         tables = {"a": pyro.sample("table", dist.Dirichlet(torch.ones(2)))}
-        net.model(pd.DataFrame({"c": ["y"] * 20}), prefix="0/", tables=tables)
-        net.model(pd.DataFrame({"b": ["n"] * 8}), prefix="1/", tables=tables)
+        net.model(pd.DataFrame({"c": ["y"] * 20}), prefix="0.", tables=tables)
+        net.model(pd.DataFrame({"b": ["n"] * 8}), prefix="1.", tables=tables)
 
     fit = inference.fit(model, steps=300, lr=0.03, seed=0, progress=False)
     post = fit.sample(draws=500, seed=0)
     # Beta(21, 9) has a standard deviation of 0.08.
     assert float(post.posterior["table"][..., 1].mean()) == pytest.approx(0.7, abs=0.04)
-    assert (post.posterior["0/a"] == 1).all() and (post.posterior["1/a"] == 0).all()
+    assert (post.posterior["0.a"] == 1).all() and (post.posterior["1.a"] == 0).all()
     predicted = inference.predict(model, post, seed=0).posterior_predictive
-    assert float(predicted["0/c"].mean()) == pytest.approx(0.7, abs=0.02)
-    assert (predicted["1/b"] == 0).all()
+    assert float(predicted["0.c"].mean()) == pytest.approx(0.7, abs=0.02)
+    assert (predicted["1.b"] == 0).all()
 
 
 def rare_network(rare):
