@@ -4,16 +4,16 @@ import difflib
 import math
 from collections.abc import Collection
 from itertools import islice
-from numbers import Integral
 from typing import Any
 
 _MOST_LISTED = 10
 
 
 def check_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
-    """`value` as a plain int, if it is an integer within the limits."""
-    if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
-        return int(value)
+    """`value` as a plain int, if it is an integer within the limits, or a scalar array of one."""
+    count = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(count, int) and not isinstance(count, bool) and least <= count <= most:
+        return count
     limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
     raise ValueError(f"{name} must be an integer {limits}; got {value!r}.")
 

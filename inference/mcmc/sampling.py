@@ -86,11 +86,10 @@ def sample(
         (4, 1000)
     """
     settings = Settings(warmup, target_accept, max_depth)
-    cores = _available_cores() if cores is None else cores
-    for name, count in [("draws", draws), ("chains", chains), ("cores", cores)]:
-        check_count(name, count)
+    draws, chains = check_count("draws", draws), check_count("chains", chains)
+    cores = _available_cores() if cores is None else check_count("cores", cores)
     if seed is not None:
-        check_count("seed", seed, 0)
+        seed = check_count("seed", seed, 0)
     if checkpoint is not None:
         check_writable(checkpoint)
     potential = Potential(model, args, kwargs)

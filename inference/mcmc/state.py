@@ -19,8 +19,10 @@ class Settings:
     max_depth: int
 
     def __post_init__(self) -> None:
-        check_count("warmup", self.warmup, 0)
-        check_count("max_depth", self.max_depth, 1, MAX_DEPTH)
+        object.__setattr__(self, "warmup", check_count("warmup", self.warmup, 0))
+        object.__setattr__(
+            self, "max_depth", check_count("max_depth", self.max_depth, 1, MAX_DEPTH)
+        )
         if not isinstance(self.target_accept, Real) or not 0 < self.target_accept < 1:
             raise ValueError(
                 f"target_accept must lie strictly between 0 and 1, but is {self.target_accept!r}."

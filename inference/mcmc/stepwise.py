@@ -171,7 +171,7 @@ class NUTS:
             raise ValueError("values is empty. Give a starting value for each variable.")
         check_names(self._constraints, values, "constraints")
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-        check_count("seed", seed, 0)
+        seed = check_count("seed", seed, 0)
         values = _as_doubles(values)
         target = _Target(self._log_prob, self._constraints, values)
         position = target.position(values)

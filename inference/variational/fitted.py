@@ -84,7 +84,7 @@ class Fit:
         those of the fit are used. ``keep`` names the sites to store, and ``coords`` and
         ``dims`` label the axes as in ``inference.sample``.
         """
-        check_count("draws", draws)
+        draws = check_count("draws", draws)
         if not args and kwargs is None:
             args, kwargs = self._own_arguments()
         check_codes(categorical_arguments(self.model, args, kwargs), self._categories)
@@ -114,7 +114,7 @@ class Fit:
 
         The arguments are as for :meth:`sample`. ``draws`` from the guide estimate k-hat.
         """
-        check_count("draws", draws, 100)
+        draws = check_count("draws", draws, 100)
         has_network = bool(self._pair.parameters.layer_weights())
         if not args and kwargs is None:
             try:

@@ -77,7 +77,11 @@ def fit(
         ModelError: If the model, guide, data or batches cannot give a right answer. If the loss
             stops being finite, the error's ``fit`` holds the last finite parameters.
     """
-    _check_options(steps, epochs, batch_size, lr)
+    steps, epochs, batch_size = (
+        None if value is None else check_count(name, value)
+        for name, value in (("steps", steps), ("epochs", epochs), ("batch_size", batch_size))
+    )
+    _check_options(steps, epochs, lr)
     objective = named_objective(objective, model)
     if guide is None and isinstance(objective, ELBO) and objective.pair.automatic_plan is None:
         guide = objective.pair.given_guide
@@ -156,10 +160,7 @@ def fit(
     return result
 
 
-def _check_options(steps: Any, epochs: Any, batch_size: Any, lr: Any) -> None:
-    for name, value in (("steps", steps), ("epochs", epochs), ("batch_size", batch_size)):
-        if value is not None:
-            check_count(name, value)
+def _check_options(steps: Any, epochs: Any, lr: Any) -> None:
     if steps is not None and epochs is not None:
         raise ValueError("Give steps or epochs, not both.")
     if lr is not None and not (isinstance(lr, Real) and 0 < float(lr) < math.inf):

@@ -16,7 +16,7 @@ BLOCK = 1024  # draws made together: one variable's states and its table then st
 
 def sample(layout: Layout, n: int, forced: Evidence, seed: int | None) -> Any:
     """A pandas table of ``n`` independent cases under the interventions in ``forced``."""
-    check_count("n", n, 0)
+    n = check_count("n", n, 0)
     arrays, rng = layout.arrays, np.random.default_rng(seed)
     fixed, limits = fixed_states(forced), thresholds(arrays, arrays.tables)
     dtype = np.min_scalar_type(-int(arrays.sizes.max(initial=1)))

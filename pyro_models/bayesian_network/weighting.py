@@ -74,7 +74,7 @@ def likelihood_weighting(
 ) -> Estimate:
     if known.labels is not None:
         raise TypeError("likelihood_weighting takes one case, as a dict. Call it for each row.")
-    check_count("draws", draws, MIN_DRAWS)
+    draws = check_count("draws", draws, MIN_DRAWS)
     arrays, fixed, rng = layout.arrays, fixed_states(known), np.random.default_rng(seed)
     observed = (fixed != MISSING) & ~known.cut
     wanted = observed.copy()

@@ -249,7 +249,7 @@ class BayesianNeuralNetwork(nn.Module):
         self, average: Callable, batches: Iterable, posterior: Any, draws: int, seed: int | None
     ) -> list:
         """``average`` over the posterior for each chunk of rows, so that memory stays flat."""
-        check_count("draws", draws)
+        draws = check_count("draws", draws)
         untrained = self._untrained_guide
         if posterior is None and untrained and untrained == self._guide_fingerprint():
             raise ValueError(

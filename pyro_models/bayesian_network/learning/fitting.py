@@ -33,7 +33,7 @@ def fit(
     if not hasattr(data, "columns"):
         raise TypeError(f"data must be a pandas table of cases; got {type(data).__name__}.")
     if max_sweeps is not None:
-        check_count("max_sweeps", max_sweeps, DRAWS)
+        max_sweeps = check_count("max_sweeps", max_sweeps, DRAWS)
     layout, arrays = network.layout, network.layout.arrays
     alpha, cases = _flat_prior(network, prior), encode(layout, data)
     seen = np.zeros(len(network), bool)

@@ -69,7 +69,7 @@ class Posterior:
 
     def tables(self, n: int, seed: int | None = None) -> dict[str, np.ndarray]:
         """``n`` joint posterior draws of all tables, ``{variable: (n, *table shape)}``."""
-        check_count("n", n)
+        n = check_count("n", n)
         rng = np.random.default_rng(seed)
         draws, alpha = np.empty((n, len(self._known))), self._known.copy()
         for draw, completion in enumerate(np.resize(rng.permutation(len(self._counts)), n)):

@@ -50,8 +50,8 @@ class TrainableCategorical(nn.Module):
 
     def __init__(self, length: int, vocab_size: int) -> None:
         super().__init__()
-        check_count("length", length)
-        check_count("vocab_size", vocab_size)
+        length = check_count("length", length)
+        vocab_size = check_count("vocab_size", vocab_size)
         self.logits = nn.Parameter(torch.zeros(length, vocab_size))
 
     def forward(self) -> Any:

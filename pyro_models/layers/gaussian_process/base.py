@@ -38,8 +38,8 @@ class KernelLayer(BayesianLayer):
     ) -> None:
         super().__init__()
         gpytorch = load("gpytorch")
-        check_count("in_features", in_features)
-        check_count("units", units)
+        in_features = check_count("in_features", in_features)
+        units = check_count("units", units)
         self.in_features, self.units = in_features, units
         self.has_default_kernel = kernel is None
         if kernel is None:

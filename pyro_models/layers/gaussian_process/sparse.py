@@ -64,7 +64,7 @@ class SparseGaussianProcess(KernelLayer):
         residual: bool = True,
     ) -> None:
         super().__init__(in_features, units, mean, kernel)
-        check_count("num_inducing", num_inducing)
+        num_inducing = check_count("num_inducing", num_inducing)
         if covariance is None:
             is_small = units == 1 or units * num_inducing**2 <= MAX_FULL_ENTRIES
             covariance = "full" if is_small else "diagonal"
