@@ -2,12 +2,14 @@
 
 import copy
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor, distributions
+from torch.nn.functional import logsigmoid
 
 from inference.program.repair_mode import RepairMode
 from inference.program.sites import Message, replace_base, unwrap
@@ -33,7 +35,8 @@ class Corrections:
     """For one run of a program: gives each site a distribution whose `log_prob` keeps its digits.
 
     Torch clamps probabilities to [eps, 1 - eps], so that the impossible scores -15.94 in float32
-    and passes no gradient. `mode`, if there is one, knows what a probability is the sigmoid of.
+    and passes no gradient. `mode`, if there is one, knows what a probability is the sigmoid or
+    the probit of.
     """
 
     def __init__(self, mode: RepairMode | None) -> None:
@@ -50,19 +53,33 @@ class Corrections:
         elif isinstance(base, distributions.Categorical) and _has_probs(base):
             base = _with(base, logits=_log(base.probs))
         elif isinstance(base, _BINARY) and _has_probs(base):
-            base = _with(base, logits=self._logits(base.probs))
+            base = self._binary(base, msg["is_observed"])
         if isinstance(base, _COUNTS) and torch.get_default_dtype() != torch.float64:
-            base = _with(base, log_prob=partial(_log_prob_in_float64, base))
+            base = _with(base, log_prob=partial(_validated, base, partial(_in_float64, base)))
         if base is not given:
             msg["fn"] = replace_base(msg["fn"], base)
 
-    def _logits(self, probs: Tensor) -> Tensor:
-        if self.mode is not None and (logits := self.mode.logits_of(probs)) is not None:
-            return logits
-        # With no state to rule out, a float32 zero is rounding, as five sds into a probit's tail.
-        is_exact = self.met_discrete or probs.dtype == torch.float64
-        log_zero = _LOG_ZERO if is_exact else math.log(torch.finfo(probs.dtype).eps)
-        return _log(probs, log_zero) - _log(1 - probs, log_zero)
+    def _binary(self, fn: Any, is_observed: bool) -> Any:
+        link = self.mode.link_of(fn.probs) if self.mode is not None else None
+        if link is None:
+            # With no state to rule out, a float32 zero is most likely rounding.
+            is_exact = self.met_discrete or fn.probs.dtype == torch.float64
+            log_zero = _LOG_ZERO if is_exact else math.log(torch.finfo(fn.probs.dtype).eps)
+            if_one, if_zero = _log(fn.probs, log_zero), _log(1 - fn.probs, log_zero)
+        elif link.log_cdf is logsigmoid:
+            return _with(fn, logits=link.source)
+        else:
+            if_one, if_zero = link.log_cdf(link.source), link.log_cdf(-link.source)
+
+        def score(value: Tensor) -> Tensor:
+            if link is not None and is_observed and not value.requires_grad:
+                return link.log_cdf((2 * value - 1) * link.source)  # half the work, once compiled
+            return value * if_one + (1 - value) * if_zero
+
+        exact = _with(fn, logits=if_one - if_zero)
+        if type(fn).log_prob is distributions.Bernoulli.log_prob:
+            exact.log_prob = partial(_validated, fn, score)
+        return exact
 
 
 def _has_probs(fn: Any) -> bool:
@@ -82,9 +99,13 @@ def _log(probs: Tensor, log_zero: float = _LOG_ZERO) -> Tensor:
     return torch.where(probs == 0, log_zero, probs.clamp(min=limits.tiny / limits.eps).log())
 
 
-def _log_prob_in_float64(fn: Any, value: Tensor) -> Tensor:
+def _validated(fn: Any, score: Callable[[Tensor], Tensor], value: Tensor) -> Tensor:
     if fn._validate_args:
         fn._validate_sample(value)
+    return score(value)
+
+
+def _in_float64(fn: Any, value: Tensor) -> Tensor:
     dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
     return _widened(fn).log_prob(value.double()).to(dtype)
 

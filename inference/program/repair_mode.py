@@ -9,17 +9,13 @@ from torch.overrides import TorchFunctionMode
 from inference.nested import map_tensors, tensors_in
 from inference.program.callers import calling_frame, is_user_code, module_of
 from inference.program.dependence import LATENT, PARAMETER, Dependence, writes_in_place
+from inference.program.links import Link, Links
 
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _ATTRIBUTES = {"__get__", "__set__"}
 _METADATA = {"dim", "size", "numel", "__len__", "is_floating_point", "__hash__", "stride"}
 # A widened copy in place of a view would swallow later writes to it.
 _VIEWS = {"__getitem__", "view", "narrow", "select", "diagonal", "transpose", "detach"}
-_SIGMOIDS = {"sigmoid", "special_expit"}
-_REARRANGEMENTS = {
-    *("__getitem__", "view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "expand"),
-    *("transpose", "permute", "contiguous"),
-}
 _CONSTRUCTORS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
 _FILLS = {"full_like": 1, "new_full": 2, "new_tensor": 1}
 _ARITHMETIC = {
@@ -66,15 +62,13 @@ class RepairMode(TorchFunctionMode):
         self.dependence = Dependence()
         self.follow = follow
         self.used = self.met_nan = self.stacked = False
-        # Outputs of a sigmoid with its inputs. Holding each keeps its id from being reused.
-        self._logits: dict[int, tuple[Tensor, Tensor]] = {}
+        self._links = Links()
 
-    def logits_of(self, probs: Tensor) -> Tensor | None:
-        """What `probs` is the sigmoid of. In float32, that rounds to 1 from a logit of 17."""
-        if id(probs) not in self._logits:
-            return None
-        self.used = True
-        return self._logits[id(probs)][1]
+    def link_of(self, probs: Tensor) -> Link | None:
+        """What `probs` is the sigmoid or the probit of, if that is known."""
+        link = self._links.of(probs)
+        self.used |= link is not None
+        return link
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -149,24 +143,8 @@ class RepairMode(TorchFunctionMode):
                 self.used = True
                 return result
             raise
-        if self._logits or name in _SIGMOIDS:
-            self._follow_logits(func, name, args, kwargs, result)
+        self._links.follow(func, name, args, kwargs, result)
         return result
-
-    def _follow_logits(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        known = self._logits
-        if writes_in_place(name) or "out" in kwargs or kwargs.get("inplace"):
-            known.clear()
-        elif name in _SIGMOIDS and args and args[0].is_floating_point():
-            if result.requires_grad == args[0].requires_grad:
-                known[id(result)] = result, args[0]
-        elif name in _REARRANGEMENTS and args and id(args[0]) in known:
-            if result.requires_grad == args[0].requires_grad:
-                known[id(result)] = result, func(known[id(args[0])][1], *args[1:], **kwargs)
-        elif name == "broadcast_tensors":
-            for source, output in zip(tensors_in(args), result, strict=True):
-                if id(source) in known:
-                    known[id(output)] = output, known[id(source)][1].expand_as(output)
 
     def _stack(self, data: Any) -> Tensor:
         """`torch.tensor(data)` that keeps the gradients of the tensors in `data`."""
