@@ -24,7 +24,8 @@ class LogSpaceTensor(Tensor):
 
     Four in ten draws of Gamma(0.01, 1) are too small for float32. Sites hold values on their
     natural scale, so the draw carries its logarithm along, and ``log`` and ``xlogy``, through
-    which densities read it, return that. Every other operation gives a plain tensor.
+    which densities read it, return that. ``unsqueeze``, by which mixtures meet their components,
+    keeps it. Every other operation gives a plain tensor.
     """
 
     _log_value: Tensor
@@ -56,7 +57,11 @@ class LogSpaceTensor(Tensor):
                     return last._log_value.clone()
                 if func is torch.xlogy:
                     return args[0] * last._log_value
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+            if func is Tensor.unsqueeze and args[0]._knows_log():
+                result = result.as_subclass(LogSpaceTensor)
+                result.remember_log(func(args[0]._log_value, *args[1:], **(kwargs or {})))
+            return result
 
     def __deepcopy__(self, memo: dict) -> Tensor:
         value = self.detach().clone().as_subclass(LogSpaceTensor)

@@ -24,16 +24,16 @@ if TYPE_CHECKING:
     from inference.variational.pair import Pair
 
 
-def repaired_guide(pair: "Pair", batch: Batch, repairs: Any) -> Callable:
+def repaired_guide(pair: "Pair", batch: Batch, prior: Sites, repairs: Any) -> Callable:
     """A guide that runs the model needs its repairs; a hand-written one needs its own."""
     may_run_model = any(isinstance(guide, MovingJointNormal) for guide in pair.autoguides)
     if may_run_model or messenger_guides(pair.given_guide):
         return repairs(pair.given_guide)
     if pair.autoguides:
-        return with_exact_draws(pair.given_guide)
+        return with_exact_draws(pair.given_guide, prior)
     guide = with_rows(pair.given_guide, batch)
     own_repairs = inspect_model(guide, *batch[:2], dtype=pair.dtype).repairs
-    return with_exact_draws(own_repairs(pair.given_guide))
+    return with_exact_draws(own_repairs(pair.given_guide), prior)
 
 
 def adapt_messengers(pair: "Pair", batch: Batch, prior: Sites, repairs: Any) -> None:

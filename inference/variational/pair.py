@@ -156,7 +156,7 @@ class Pair:
             if self.true_supports is None:
                 priors = (site["fn"] for site in latents(prior.sites).values())
                 self.use_true_supports(any(map(supports.overstates_support, priors)))
-            self.guide = guide_setup.repaired_guide(self, batch, repairs)
+            self.guide = guide_setup.repaired_guide(self, batch, prior.sites, repairs)
         frames = (frame for site in prior.sites.values() for frame in site["cond_indep_stack"])
         self.plate_sizes = {frame.name: frame.size for frame in frames if frame.size > 0}
         self._chosen_by_model: set[str] = set()

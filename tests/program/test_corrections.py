@@ -8,6 +8,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.distributions.transforms import AffineTransform
 from pyro.infer import Trace_ELBO
 from scipy import special, stats
 
@@ -15,6 +16,7 @@ import inference
 
 fit = partial(inference.fit, progress=False, seed=0)
 ZERO = torch.zeros(1)
+PROBIT = stats.norm.logcdf(-40)
 # The likelihood given w = 0, its datum, and the exact log-probability.
 SCORES = {
     "poisson": (lambda w: dist.Poisson(1e7 + w), 1e7, stats.poisson.logpmf(1e7, 1e7)),
@@ -27,6 +29,11 @@ SCORES = {
     "sigmoid": (lambda w: dist.Bernoulli(torch.sigmoid(20 + w)), 0, -20),
     "reshaped": (lambda w: dist.Bernoulli((50 + w[None]).sigmoid()[0]).mask(True), 0, -50),
     "trials": (lambda w: dist.Binomial(2, torch.nn.Sigmoid()(20 + w)), 0, -40),
+    "complement": (lambda w: dist.Bernoulli(1 - (20 + w).sigmoid()), 1, -20),
+    "probit": (lambda w: dist.Bernoulli(dist.Normal(0.0, 2.0).cdf(w - 80)), 1, PROBIT),
+    "upper probit": (lambda w: dist.Bernoulli(torch.special.ndtr(w + 40)), 0, PROBIT),
+    "survival": (lambda w: dist.Binomial(1, 1 - dist.Normal(-40.0, 1.0).cdf(w)), 1, PROBIT),
+    "not a probit": (lambda w: dist.Bernoulli((1 + w.erf()) / 4), 1, -math.log(4)),
     "rare": (lambda w: dist.Bernoulli((w - 30).exp()), 1, -30),
     "softmax": (lambda w: dist.Categorical(torch.cat([w - 30, ZERO]).softmax(0)), 0, -30),
 }
@@ -62,23 +69,27 @@ def test_a_sigmoid_that_is_changed_in_place_is_scored_as_it_stands():
     assert inference.make_log_joint_fn(model)(w=0.0).item() == pytest.approx(expected)
 
 
-def test_a_probit_that_rounds_to_one_is_not_taken_for_certainty():
+def test_a_probability_that_rounds_to_one_is_not_taken_for_certainty():
     def model():
-        chance = dist.Normal(0.0, 1.0).cdf(pyro.sample("w", dist.Uniform(5.0, 6.0)))
+        chance = 1 / (1 + (-pyro.sample("w", dist.Uniform(17.0, 18.0))).exp())
         pyro.sample("y", dist.Bernoulli(chance), obs=torch.tensor(0.0))
 
-    found = inference.make_log_joint_fn(model)(w=5.5).item()
-    assert found == pytest.approx(stats.norm.logsf(5.5), abs=2)
+    found = inference.make_log_joint_fn(model)(w=17.5).item()
+    assert found == pytest.approx(-17.5, abs=2)
 
 
-def test_a_fit_leaves_a_saturated_start():
+@pytest.mark.parametrize(
+    ("link", "expected"),
+    [(torch.sigmoid, special.logit(0.25)), (dist.Normal(0.0, 1.0).cdf, special.ndtri(0.25))],
+)
+def test_a_fit_leaves_a_saturated_start(link, expected):
     def model(y):
         with pyro.plate("data", len(y)):
-            pyro.sample("y", dist.Bernoulli(pyro.param("w", 20 + ZERO).sigmoid()), obs=y)
+            pyro.sample("y", dist.Bernoulli(link(pyro.param("w", 20 + ZERO))), obs=y)
 
     result = fit(model, None, torch.tensor([1.0, 0, 0, 0]), steps=400, lr=0.5)
     assert result.backend == "native"
-    assert result.params["w"].item() == pytest.approx(special.logit(0.25), abs=0.01)
+    assert result.params["w"].item() == pytest.approx(expected, abs=0.01)
 
 
 @pytest.mark.parametrize("kind", ["bernoulli", "categorical", "one-hot"])
@@ -119,6 +130,31 @@ def test_a_guide_with_a_small_gamma_has_the_exact_loss_and_gradient():
     assert mean.item() == pytest.approx(special.digamma(0.01), rel=tolerance)
     slope = next(elbo.parameters()).grad.item()
     assert slope == pytest.approx(special.polygamma(1, 0.01), rel=tolerance)
+
+
+@pytest.mark.parametrize("kind", ["mixture", "transformed", "exponential"])
+def test_a_guide_with_a_small_gamma_has_its_divergence_from_other_priors(kind):
+    count, gammas = 20_000, dist.Gamma(torch.full((2,), 0.01), 1.0)
+    prior, expected = {
+        "mixture": (dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), gammas), 0),
+        "transformed": (
+            dist.TransformedDistribution(dist.Gamma(0.01, 2.0), AffineTransform(0.0, 2.0)),
+            0,
+        ),
+        "exponential": (dist.Exponential(1.0), 0.01 - stats.gamma(0.01).entropy()),
+    }[kind]
+
+    def program(fn):
+        with pyro.plate("draws", count):
+            pyro.sample("z", fn)
+
+    def guide():
+        program(dist.Gamma(pyro.param("shape", torch.tensor(0.01)), 1.0))
+
+    result = fit(partial(program, prior), guide, objective=Trace_ELBO(), steps=1)
+    # The log ratio is constant, or else nearly exponential.
+    found = result.losses[0] / count
+    assert found == pytest.approx(expected, rel=4.5 / math.sqrt(count), abs=1e-3)
 
 
 def test_small_beta_and_dirichlet_draws_lie_in_the_corners():
