@@ -46,8 +46,11 @@ def categories_of(columns: Mapping[str, Any]) -> Categories:
 
 def check_codes(columns: Mapping[str, Any], trained: Categories) -> None:
     """Refuse a column in which a code that it uses stands for another label than in training."""
+    absent = [old for place, old in trained.items() if place not in columns]
     for place, labels in categories_of(columns).items():
-        old = trained.get(place, labels)
+        # Another function may take the same column under another name.
+        renamed = [old for old in absent if set(labels) <= set(old)]
+        old = trained.get(place, renamed[0] if renamed and labels not in renamed else labels)
         if old == labels:
             continue
         known = set(old)

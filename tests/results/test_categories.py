@@ -56,6 +56,17 @@ def test_codes_with_another_meaning_are_refused(post, labels):
         inference.log_likelihood(model, post, kwargs={"town": town, "y": np.zeros(len(town))})
 
 
+def test_a_column_keeps_its_codes_under_another_name(post):
+    def forecast(place):
+        model(place)
+
+    place = pd.Series(["Fife"], dtype="category")
+    with pytest.raises(inference.ModelError, match="argument 'place', 'Fife' has code"):
+        inference.predict(forecast, post, place)
+    drawn = inference.predict(forecast, post, place.astype(TOWN.dtype), seed=0)
+    assert drawn.posterior_predictive["y"].mean().item() == pytest.approx(20, abs=0.5)
+
+
 def test_the_remedies_work(post):
     known = pd.Series(["Fife"], dtype="category").astype(TOWN.dtype)
     drawn = inference.predict(model, post, known, seed=0).posterior_predictive["y"]
