@@ -20,6 +20,7 @@ from pyro_models.vae.data import (
     binarized,
     check_finite,
     check_probabilities,
+    check_same_rows,
     check_scorable,
 )
 from pyro_models.vae.networks import Decoder, Encoder
@@ -273,6 +274,8 @@ class VariationalAutoencoder(nn.Module):
     def _normal_of_draws(self, x: Tensor, posterior: Any) -> Any:
         if isinstance(posterior, Fit):
             posterior = posterior.sample(x, draws=_CODE_DRAWS, keep=["z"], seed=0)
+        else:
+            check_same_rows(x, posterior, self.likelihood)
         draws, shape = getattr(posterior, "posterior", {}), (len(x), self.latent_dim)
         if "z" not in draws or draws["z"].shape[2:] != shape:
             raise ValueError(

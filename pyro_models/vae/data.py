@@ -44,3 +44,14 @@ def check_probabilities(x: Tensor) -> None:
 def binarized(x: Tensor) -> Tensor:
     """The same distribution as ``torch.bernoulli(x)``, in a fifth of the time."""
     return torch.rand_like(x).lt_(x)
+
+
+def check_same_rows(x: Tensor, result: Any, likelihood: str) -> None:
+    """Refuse an ArviZ result that holds the codes of other rows."""
+    seen = getattr(result, "observed_data", {})
+    if "x" not in seen or seen["x"].shape != x.shape:
+        return
+    differs = ~torch.isclose(x, as_float_tensor(seen["x"].values, x))
+    if likelihood == "bernoulli":
+        differs &= (x == 0) | (x == 1)  # grey pixels were binarised
+    refuse_entries(x, differs, "The result was drawn for other rows. Pass those, or the fit.")

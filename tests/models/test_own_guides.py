@@ -48,6 +48,8 @@ def test_a_bypassed_encoder_is_refused_until_it_is_trained(linear_vae):
     assert torch.equal(vae.reconstruct(x, fit), before)
     with pytest.raises(ValueError, match=r"shape \(5, 1\)"):
         vae.encode(x[:5], fit.sample(draws=5))
+    with pytest.raises(ValueError, match="drawn for other rows"):
+        vae.encode(x.flip(0), fit.sample(draws=5))
 
 
 COUNTS = torch.tensor([[60.0, 30.0, 10.0], [120.0, 60.0, 20.0]]).repeat(5, 1)
