@@ -162,6 +162,12 @@ def test_a_stock_base_may_score_by_hand_but_not_train():
     torch.testing.assert_close(scores, flow.distribution(base).log_prob(x))
 
 
+def test_an_output_can_be_saved_and_loaded(tmp_path):
+    y = stack(3, 3).reverse(space(3, 3))
+    torch.save(y, tmp_path / "y.pt")
+    assert torch.equal(torch.load(tmp_path / "y.pt", weights_only=True), y)
+
+
 def test_a_variable_goes_through_flows_one_by_one():
     flow, base = stack(3, 3), rv.OneHotCategorical(logits=torch.randn(3, 3), sample_shape=[4])
     y = flow[1](flow[0](base))

@@ -96,6 +96,10 @@ class _FlowOutput(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Saved as a plain tensor, since ``torch.load`` refuses other classes."""
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
     def max(self, *args: Any, **kwargs: Any) -> Any:
         scorer = torch.distributions.OneHotCategorical.log_prob.__code__
         if sys._getframe(1).f_code is scorer and torch.is_grad_enabled():
