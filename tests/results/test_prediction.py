@@ -113,6 +113,37 @@ def test_log_likelihood_leaves_out_factors_and_masked_entries(post):
         assert (np.isnan(predicted[name].values) == ~keep).all()
 
 
+def test_keywords_reach_the_model(post):
+    keywords = {"group": GROUP[::-1].copy(), "x": X + 1}
+    predicted = predict(model, post, kwargs=keywords).posterior_predictive
+    prior = prior_predictive(model, kwargs=keywords, draws=5).prior
+    for found, draws in ((predicted, post.posterior), (prior, prior)):
+        slope, effect = draws["slope"].values, draws["effect"].values
+        expected = slope[..., None] * (X + 1) + effect[..., GROUP[::-1]]
+        np.testing.assert_allclose(found["mean"], expected)
+
+
+def test_log_likelihood_averages_to_the_marginal_over_resampled_effects(post):
+    y = 2 * X + [0, 3, -3, 6]
+    result = log_likelihood(model, post, X, GROUP, y, resample=["effect"], seed=0)
+    assert "effect" not in result.posterior
+    marginal = stats.norm.pdf(y, DRAWS["slope"][..., None] * X, np.hypot(5, 0.5))
+    errors = (np.exp(result.log_likelihood["y"].values) - marginal).reshape(-1, len(X))
+    assert (abs(errors.mean(0)) < 4.5 * stats.sem(errors)).all()
+
+
+def test_log_likelihood_keeps_the_named_sites(post):
+    def twice(x, group, y):
+        model(x, group, y)
+        pyro.sample("other", dist.Normal(0.0, 1.0), obs=y[0])
+
+    kept = log_likelihood(twice, post, X, GROUP, X, keep=["y"]).log_likelihood
+    assert list(kept.data_vars) == ["y"]
+    np.testing.assert_allclose(kept["y"], stats.norm.logpdf(X, MEAN, 0.5))
+    with pytest.raises(ModelError, match="Did you mean 'other'"):
+        log_likelihood(twice, post, X, GROUP, X, keep=["othre"])
+
+
 def test_learned_parameters_travel_with_a_saved_result(tmp_path):
     net = torch.nn.Linear(1, 1, bias=False)
     weight = net.weight.detach().clone()
