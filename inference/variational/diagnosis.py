@@ -10,6 +10,8 @@ from inference.results import load_arviz
 
 # Thresholds for k-hat from Yao et al. 2018, "Yes, but did it work?".
 GOOD, USABLE = 0.5, 0.7
+# In nats: a normal guide with 2.1 times the posterior's sd.
+LARGEST_KL = 1.0
 FEWEST_STEPS, BLOCKS = 100, 10
 # Smaller changes of the loss, in nats and as a part of it, leave a guide much as it was.
 TOLERANCE, RELATIVE_TOLERANCE, NETWORK_TOLERANCE = 0.5, 1e-4, 2e-3
@@ -29,6 +31,8 @@ class Diagnosis:
         row_khats: That of each row examined, if every latent belongs to one row.
         findings: The same in sentences.
         advice: What to try next, most useful first; empty if nothing is wrong.
+        kl: KL(guide || posterior) in nats, or the median over rows. It reveals a guide that is too
+            wide, which k-hat passes. It is an underestimate when k-hat is high, and None without.
     """
 
     settled: bool
@@ -37,11 +41,14 @@ class Diagnosis:
     row_khats: np.ndarray | None = field(compare=False)
     findings: tuple[str, ...]
     advice: tuple[str, ...]
+    kl: float | None = None
 
     @property
     def ok(self) -> bool:
-        """Whether the loss has settled and k-hat is known to be at most 0.7."""
-        return self.settled and self.khat is not None and self.khat <= USABLE
+        """Whether the loss has settled, k-hat is at most 0.7, and ``kl`` is at most 1."""
+        if self.khat is None or self.kl is None:
+            return False
+        return self.settled and self.khat <= USABLE and self.kl <= LARGEST_KL
 
     def __repr__(self) -> str:
         return "\n".join([*self.findings, *(f"Next: {step}" for step in self.advice)])
@@ -70,21 +77,33 @@ def diagnose(
         # Its last steps lower the rate, and with it the noise: a fall that is not progress.
         settled, finding, step = True, "The fit stopped by itself: more steps did not help.", ""
     findings, advice = [finding], [step]
-    khat = khats = None
+    khat = khats = kl = None
     if weights.log_weights is None:
         findings.append(f"There is no Pareto k-hat: {weights.missing}.")
         advice.append(weights.remedy)
     else:
         khats = np.array([pareto_khat(column) for column in weights.log_weights.T])
         khat = float(np.median(khats))
-        findings.append(_describe(khat, khats, weights))
+        kl = float(np.median(_divergences(weights.log_weights)))
+        findings.append(_describe(khat, khats, kl, weights))
         if weights.point_estimates:
             names = listed(weights.point_estimates)
             findings.append(f"That takes the point estimates of {names} as known.")
         if khat > USABLE:
             advice.append(_better_guide(weights))
-    by_row = khats if weights.by_row else None
-    return Diagnosis(settled, change, khat, by_row, tuple(findings), tuple(filter(None, advice)))
+        elif kl > LARGEST_KL:
+            advice.append(
+                "Fit with objective='elbo' and without steps or epochs, or use inference.sample."
+            )
+    by_row, steps = khats if weights.by_row else None, tuple(filter(None, advice))
+    return Diagnosis(settled, change, khat, by_row, tuple(findings), steps, kl)
+
+
+def _divergences(log_weights: np.ndarray) -> np.ndarray:
+    """The log evidence by importance sampling, less the ELBO."""
+    with np.errstate(invalid="ignore"):
+        evidence = np.logaddexp.reduce(log_weights) - math.log(len(log_weights))
+        return np.nan_to_num(evidence - log_weights.mean(0), nan=math.inf, posinf=math.inf)
 
 
 def pareto_khat(log_weights: np.ndarray) -> float:
@@ -135,8 +154,10 @@ def _judge_loss(losses: np.ndarray, has_network: bool) -> tuple[bool, float, str
     )
 
 
-def _describe(khat: float, khats: np.ndarray, weights: Weights) -> str:
-    if khat <= GOOD:
+def _describe(khat: float, khats: np.ndarray, kl: float, weights: Weights) -> str:
+    if khat <= USABLE and kl > LARGEST_KL:
+        meaning = f"the guide covers the posterior but is too wide, with a KL of {kl:.2g} nats"
+    elif khat <= GOOD:
         meaning = "the guide is close to the posterior"
     elif khat <= USABLE:
         meaning = "the guide is usable, though its tails are too light"

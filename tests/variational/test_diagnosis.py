@@ -44,6 +44,16 @@ def test_a_trend_is_told_from_noise(slope, settled):
     assert verdict.settled is settled and bool(verdict.advice) is not settled
 
 
+@pytest.mark.parametrize(("sd", "ok"), [(1.2, True), (4.0, False)])
+def test_a_guide_that_is_too_wide_is_found_out(sd, ok):
+    z = np.random.default_rng(0).normal(0, sd, (20_000, 1))
+    weights = 7 + scipy.stats.norm.logpdf(z) - scipy.stats.norm.logpdf(z, 0, sd)
+    verdict = diagnose(np.zeros(1000), Weights(weights))
+    error = (sd**2 - 1) / len(z) ** 0.5
+    assert verdict.kl == pytest.approx((sd**2 - 1) / 2 - np.log(sd), abs=3 * error)
+    assert verdict.khat < 0.5 and verdict.ok is ok and ("too wide" in str(verdict)) is not ok
+
+
 def ridge():
     covariance = torch.tensor([[1.0, 0.99], [0.99, 1.0]])
     pyro.sample("z", dist.MultivariateNormal(torch.zeros(2), covariance))
