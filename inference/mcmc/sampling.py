@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -24,12 +25,14 @@ from inference.mcmc.state import Run, Settings
 from inference.mcmc.threads import Job, Outcome, run_here
 from inference.options import check_count
 from inference.program import ModelError, Potential
+from inference.program.corrections import uncorrected
 from inference.progress import tqdm
 from inference.results import check_labels, load_arviz, to_arviz
 from inference.results.categories import categorical_arguments, categories_of, check_label_order
 from inference.results.module_state import capture
 
 _LONG_RUN_REPORTS = 40  # of progress; native chains give about twenty a second
+_NEGLIGIBLE = 1e-3  # a change of the log density that no run could notice in its draws
 _DEFAULTS = {"warmup": 1000, "chains": 4, "target_accept": 0.8, "max_depth": 10, "seed": None}
 
 
@@ -213,12 +216,27 @@ def _check_resumable(saved: Checkpoint, potential: Potential, asked: dict, init:
             f"The saved run has the sites and shapes {saved.sites}, but this model has "
             f"{_site_layout(potential)}. Pass the model and data that it was run with."
         )
-    found = log_densities(potential, [run.state.position for run in saved.runs])
-    if not np.allclose(found, saved.probes, rtol=1e-11, atol=1e-8):
-        raise ModelError(
-            "The model or its data has changed since the run was saved: the log density at its "
-            f"last draw was {saved.probes[0]} and is now {found[0]}. Start a new run."
-        )
+    _check_same_density(saved, potential)
+
+
+def _check_same_density(saved: Checkpoint, potential: Potential) -> None:
+    """A run saved without our corrections goes on, unless they change its posterior."""
+    positions = [run.state.position for run in saved.runs]
+    matches = partial(np.allclose, b=saved.probes, rtol=1e-11, atol=1e-8)
+    if matches(found := log_densities(potential, positions)):
+        return
+    with uncorrected():
+        is_same_model = matches(log_densities(potential, positions))
+    errors = np.abs(found - saved.probes)
+    if is_same_model and errors.max() < _NEGLIGIBLE:
+        return
+    cause, worst = "The model or its data has changed since the run was saved", errors.argmax()
+    if is_same_model:
+        cause = "The saved draws follow a wrong posterior, as torch rounded extreme probabilities"
+    raise ModelError(
+        f"{cause}: the log density at a chain's last draw was {saved.probes[worst]} and is now "
+        f"{found[worst]}. Start a new run."
+    )
 
 
 def _run(

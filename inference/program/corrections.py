@@ -2,7 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -29,6 +31,17 @@ _COUNTS = (
     dist.ZeroInflatedPoisson,
     dist.ZeroInflatedNegativeBinomial,
 )
+CORRECTING = ContextVar("correcting", default=True)
+
+
+@contextmanager
+def uncorrected() -> Iterator[None]:
+    """Torch's own scores and draws, by which a program is recognised whatever is corrected."""
+    token = CORRECTING.set(False)
+    try:
+        yield
+    finally:
+        CORRECTING.reset(token)
 
 
 class Corrections:
@@ -46,7 +59,7 @@ class Corrections:
         given = base = unwrap(msg["fn"])
         if not msg["is_observed"] and getattr(base, "has_enumerate_support", False):
             self.met_discrete = True
-        if not type(base).__module__.startswith(("torch.", "pyro.")):
+        if not (CORRECTING.get() and type(base).__module__.startswith(("torch.", "pyro."))):
             return
         if isinstance(base, distributions.OneHotCategorical) and _has_probs(base._categorical):
             base = _with(base, _categorical=_with(base._categorical, logits=_log(base.probs)))

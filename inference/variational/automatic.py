@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import torch
 from pyro import poutine
@@ -54,6 +54,13 @@ def plan_automatic_guide(sites: Sites, plate: str, moving: bool) -> dict[str, li
     if moving:
         return {"moving": joint, "conditional": conditional}
     return {"joint": joint, "conditional": conditional, "independent": independent}
+
+
+def resumable_plan(
+    plan: dict[str, list[str]], saved: dict[str, list[str]] | None
+) -> dict[str, list[str]]:
+    """A resumed run keeps the guide that it began with, if that covers the same sites."""
+    return saved if saved and set(chain(*saved.values())) == set(chain(*plan.values())) else plan
 
 
 def _is_by_row(site: Site, plate: str) -> bool:

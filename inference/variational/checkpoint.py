@@ -15,6 +15,7 @@ from inference.files import check_writable
 from inference.program import ModelError
 from inference.variational.descriptions import rebuild
 from inference.variational.fitted import Fit, write_with_state
+from inference.variational.guides import messenger_guides
 from inference.variational.storage import overwrite_parameters, read_fit
 
 SECONDS_BETWEEN_SAVES = 5.0
@@ -30,11 +31,12 @@ def _remove_drafts(path: Path) -> None:
 
 
 class Checkpoint:
-    """The file at ``path``, for the run that ``settings`` describe. Only a ``writer`` saves."""
+    """The file at ``path``. Only a ``writer`` saves."""
 
-    def __init__(self, path: str | os.PathLike, settings: dict[str, Any], writer: bool) -> None:
+    def __init__(self, path: str | os.PathLike, writer: bool) -> None:
         check_writable(path)
-        self.path, self._settings = Path(path), settings
+        self.path = Path(path)
+        self._settings: dict[str, Any] = {}
         self._next_save = -math.inf if writer else math.inf
         if writer:
             _remove_drafts(self.path)
@@ -48,7 +50,7 @@ class Checkpoint:
         if self._saved:
             description, tensors = self._saved
             for name, value in rebuild(description["training"], tensors)["settings"].items():
-                if self._settings.get(name) != value:
+                if settings.get(name, value) != value:
                     raise self.refusal(f"its {name} differs")
 
     def refusal(self, reason: str) -> ModelError:
@@ -61,11 +63,22 @@ class Checkpoint:
     def exists(self) -> bool:
         return self._saved is not None
 
+    @property
+    def automatic_plan(self) -> dict[str, list[str]] | None:
+        return self._saved[0]["notes"]["automatic_guide"] if self._saved else None
+
     def restore(self, fit: Fit) -> dict[str, Any]:
         """Put the saved parameters and losses into ``fit``, and give the state of training."""
         assert self._saved is not None
         (description, tensors), self._saved = self._saved, None
-        if misfit := overwrite_parameters(fit._pair.parameters, description, tensors):
+        pair = fit._pair
+        maps_supports = pair.autoguides or messenger_guides(pair.given_guide)
+        if maps_supports and pair.true_supports and not description["notes"].get("true_supports"):
+            raise ModelError(
+                f"The guide in the checkpoint {self.path} was not confined to the support of this "
+                "model's VonMises or transformed priors. Choose another path to start afresh."
+            )
+        if misfit := overwrite_parameters(pair.parameters, description, tensors):
             raise self.refusal(f"it has no {misfit!r} of that shape")
         for name, key in description["series"].items():
             setattr(fit, name, tensors[key].numpy())

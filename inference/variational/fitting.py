@@ -95,6 +95,8 @@ def fit(
     with PYRO_LOCK, seeded(seed), torch.enable_grad():
         if team:
             team.follow_first([])
+        saved = Checkpoint(checkpoint, not (team and team.rank)) if checkpoint else None
+        pair.resumed_plan = saved.automatic_plan if saved else None
         # Drawn first, so that the steps' noise does not depend on how much the checks use.
         training_seed = int(torch.randint(2**62, (), device="cpu"))
         with pair.evaluating():
@@ -131,6 +133,8 @@ def fit(
             and not isinstance(data, Loaded)
             and RowBinding.to(data.whole).checksums,
         }
+        if saved:
+            saved.require(settings)
         training = Training(
             pair,
             result,
@@ -143,9 +147,7 @@ def fit(
             anneal=lr is None and not custom and (steps, epochs) != (None, None),
             validate=validate,
             callbacks=[callbacks] if callable(callbacks) else list(callbacks),
-            checkpoint=Checkpoint(checkpoint, settings, not (team and team.rank))
-            if checkpoint
-            else None,
+            checkpoint=saved,
             team=team,
             compilable=batch_fn is None and (objective is None or isinstance(objective, ELBO)),
             kl_steps=objective.kl_steps if isinstance(objective, ELBO) else 0,

@@ -11,7 +11,7 @@ from pyro.infer.autoguide import AutoGuide, AutoGuideList
 from inference.program import Inspection, Repairs, evaluation_mode, inspect_model, prepare_arguments
 from inference.program.scopes import model_scope
 from inference.variational import adapters, guide_checks, guide_setup, structure, supports
-from inference.variational.automatic import automatic_guide, plan_automatic_guide
+from inference.variational.automatic import automatic_guide, plan_automatic_guide, resumable_plan
 from inference.variational.bound_sources import study_bounds
 from inference.variational.guides import autoguides, covered_sites, messenger_guides
 from inference.variational.logarithms import log_parameters
@@ -51,6 +51,7 @@ class Pair:
         self.parameters = Parameters()
         self.parameters.watch("model", model)
         self.automatic_plan: dict[str, list[str]] | None = None
+        self.resumed_plan: dict[str, list[str]] | None = None  # that of a checkpoint
         self.dtype = torch.get_default_dtype()
         self.autoguides: list[AutoGuide] = []
         # Whether autoguides see true supports in place of torch's; None until the model has run.
@@ -152,7 +153,8 @@ class Pair:
             self.bounds = study_bounds(self.inspection, latents(prior.sites))
             if self.given_guide is None:
                 to_follow = self.bounds.can_change(self.arguments_vary)
-                self.use_automatic_guide(plan_automatic_guide(prior.sites, self.plate, to_follow))
+                plan = plan_automatic_guide(prior.sites, self.plate, to_follow)
+                self.use_automatic_guide(resumable_plan(plan, self.resumed_plan))
             if self.true_supports is None:
                 priors = (site["fn"] for site in latents(prior.sites).values())
                 self.use_true_supports(any(map(supports.overstates_support, priors)))

@@ -11,6 +11,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Beta, Dirichlet, Gamma
 
+from inference.program.corrections import CORRECTING
 from inference.program.log_space import LogSpaceTensor, log_standard_gamma, simplex_draw
 from inference.program.sites import Message, replace_base, unwrap
 from inference.variational.sites import Site, Sites
@@ -52,6 +53,8 @@ class _LogSpaceDraws(Messenger):
         self.reads_floor = reads_floor
 
     def _pyro_sample(self, msg: Message) -> None:
+        if not CORRECTING.get():
+            return
         base = unwrap(msg["fn"])
         sampler = getattr(type(base), "rsample", None)
         if msg["value"] is not None or sampler not in _SAMPLERS or not base.has_rsample:

@@ -46,6 +46,9 @@ def check_bounds(pair: "Pair", prior: Sites, drawn: Sites) -> None:
     for guide in filter(follows_bounds, pair.autoguides):
         following |= (own := covered_sites(guide).keys())
         blind |= set() if drawn.keys() <= own else own
+    remedy = "Use guide=None, or AutoNormalMessenger for the whole model."
+    if pair.automatic_plan is not None:  # only one from a file can fail to follow
+        remedy = "The saved guide holds them fixed: fit again, without its checkpoint."
     for name in filter({*fixed, *following}.__contains__, prior):
         if pair.bounds.flags.get(name, 0) & DISCRETE:
             raise ModelError(
@@ -55,13 +58,12 @@ def check_bounds(pair: "Pair", prior: Sites, drawn: Sites) -> None:
         if (name in fixed or name in blind) and name in pair.bounds.moving:
             raise ModelError(
                 f"The bounds of site {name!r} depend on other latents or parameters, but the "
-                "autoguide would not follow them. Use guide=None, or AutoNormalMessenger for the "
-                "whole model."
+                f"autoguide would not follow them. {remedy}"
             )
         if name in fixed and name in pair.bounds.by_row:
             raise ModelError(
                 f"The bounds of site {name!r} differ from row to row, but the autoguide would keep "
-                "those of its first batch. Use guide=None or AutoNormalMessenger."
+                f"those of its first batch. {remedy}"
             )
         if name in fixed and pair.true_supports and overstates_support(fixed[name]["fn"]):
             raise ModelError(

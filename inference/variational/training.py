@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from inference.program import seeded
+from inference.program.corrections import uncorrected
 from inference.progress import tqdm
 from inference.variational.adam import Adam
 from inference.variational.annealing import kl_weight
@@ -209,6 +210,19 @@ class Training:
         with torch.no_grad(), seeded(0), self.pair.evaluating(), buffers_restored(modules):
             return self.loss(self.data.first_batch()).item()
 
+    def _is_rescored(self, checkpoint: Checkpoint, saved_probe: float) -> bool:
+        """Whether the programs are the saved ones, but their losses then lacked our corrections."""
+
+        def matches() -> bool:
+            return bool(np.isclose(self._probe(), saved_probe, 1e-4, 1e-4, equal_nan=True))
+
+        if (self.team and self.team.rank) or matches():
+            return False
+        with uncorrected():
+            if matches():
+                return True
+        raise checkpoint.refusal("the model, guide or objective gives another loss")
+
     def _options(self) -> dict[str, Any]:
         return {
             "optimizer or scheduler": self.optimizer.describe(),
@@ -246,11 +260,11 @@ class Training:
             self._native = None
         for callback, saved in zip(self._stateful_callbacks(), state["callbacks"], strict=True):
             callback.load_state_dict(saved)
-        is_first = not (self.team and self.team.rank)
-        if is_first and not np.isclose(self._probe(), state["probe"], 1e-4, 1e-4, equal_nan=True):
-            raise checkpoint.refusal("the model, guide or objective gives another loss")
+        rescored = self._is_rescored(checkpoint, state["probe"])
         self._torch.load_state_dict(state["steps"])
         self._pace_for_flows()
+        if self.team.any(rescored) if self.team else rescored:
+            return False  # the stopping rules start anew, as the best losses so far do not compare
         self._plateaus.load_state_dict(state["plateaus"], self._torch.parameters)
         self._early_stopping.load_state_dict(state["early_stopping"], self._tensors())
         return state["settled"]
