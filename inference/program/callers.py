@@ -1,7 +1,9 @@
-"""Who made the torch call that is being intercepted."""
+"""Whether torch calls are being intercepted, and who made the one that is."""
 
 import sys
 from types import FrameType
+
+import torch
 
 _LIBRARIES = ("torch", "pyro", "gpytorch", "linear_operator", "inference")
 _PLUMBING = ("torch.overrides", "torch.functional", "torch._tensor")
@@ -27,3 +29,16 @@ def module_of(frame: FrameType) -> str:
 def is_user_code(frame: FrameType) -> bool:
     """Whether `frame` belongs to the model rather than to a library beneath it."""
     return module_of(frame).partition(".")[0] not in _LIBRARIES
+
+
+def is_watched() -> bool:
+    """Whether a check, a compiler or a transform is following torch's operations.
+
+    It must be given the plain formula, with no loop of ours and no shortcut chosen by value.
+    """
+    return bool(
+        torch._C._len_torch_function_stack()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+    )

@@ -9,7 +9,8 @@ from torch.autograd.function import once_differentiable
 from torch.distributions import constraints
 from torch.nn.functional import pad
 
-from pyro_models.distributions.kernels import FUSED_FROM, as_array, is_watched
+from inference.program.callers import is_watched
+from pyro_models.distributions.kernels import FUSED_FROM, as_array
 
 # A count k has terms of size k log(k) that nearly cancel; up to here float32 loses under 1e-3.
 _LARGEST_FLOAT32_COUNT = 1000

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyro_models.distributions.kernels import is_watched
+from inference.program.callers import is_watched
 
 # Below this many multiplications, oneDNN's cost per call outweighs its speed.
 _LEAST_MULTIPLICATIONS = 2**22

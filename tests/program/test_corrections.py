@@ -59,6 +59,18 @@ def test_float32_scores_keep_their_digits(case):
     assert [value.item() for value in found] == pytest.approx([expected] * 4, rel=1e-6)
 
 
+@pytest.mark.parametrize(("mean", "shape"), [(3.0, 2.0), (1e6, 2.0), (3.0, 2.0**23)])
+def test_many_counts_keep_their_digits_whether_small_or_large(mean, shape):
+    def model(y):
+        with pyro.plate("data", len(y)):
+            rate = pyro.param("rate", torch.tensor(shape / mean))
+            pyro.sample("y", dist.GammaPoisson(shape, rate), obs=y)
+
+    y = mean + torch.arange(5000) % 3
+    expected = stats.nbinom.logpmf(y.double(), shape, shape / (shape + mean)).sum()
+    assert -fit(model, None, y, steps=1).losses[0] == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_sigmoid_that_is_changed_in_place_is_scored_as_it_stands():
     def model():
         probs = pyro.sample("w", dist.Normal(0.0, 1.0)).sigmoid()
@@ -155,6 +167,21 @@ def test_a_guide_with_a_small_gamma_has_its_divergence_from_other_priors(kind):
     # The log ratio is constant, or else nearly exponential.
     found = result.losses[0] / count
     assert found == pytest.approx(expected, rel=4.5 / math.sqrt(count), abs=1e-3)
+
+
+def test_a_small_gamma_may_reach_a_poisson_through_its_logarithm():
+    def model(y):
+        with pyro.plate("data", len(y)):
+            z = pyro.sample("z", dist.Gamma(0.01, 1.0))
+            pyro.sample("y", dist.Poisson((z.log() + math.log(3)).exp()), obs=y)
+
+    def guide(y):
+        with pyro.plate("data", len(y)):
+            pyro.sample("z", dist.Gamma(0.01, pyro.param("rate", torch.tensor(4.0))))
+
+    # The guide is the posterior, so every draw gives the evidence.
+    result = fit(model, guide, torch.zeros(100), objective=Trace_ELBO(), steps=2, lr=1e-12)
+    assert result.losses == pytest.approx([math.log(4)] * 2, abs=0.01)
 
 
 def test_small_beta_and_dirichlet_draws_lie_in_the_corners():

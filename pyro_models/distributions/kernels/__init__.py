@@ -12,21 +12,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from inference.program.callers import is_watched
+
 # Below this many elements, the time saved would not repay loading Numba.
 FUSED_FROM = 4096
-
-
-def is_watched() -> bool:
-    """Whether a check, a compiler or a transform is following torch's operations.
-
-    It could not see inside a loop of ours, so it must be given the plain formula.
-    """
-    return bool(
-        torch._C._len_torch_function_stack()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
-    )
 
 
 def worth_fusing(*tensors: Tensor) -> bool:
