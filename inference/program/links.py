@@ -11,6 +11,12 @@ from torch.nn.functional import logsigmoid
 from inference.nested import tensors_in
 from inference.program.dependence import writes_in_place
 
+
+def _log_ndtr(x: Tensor) -> Tensor:
+    """In float32, torch's slope overflows a few thousand sds out, where a fit may start."""
+    return torch.special.log_ndtr(x.double()).to(x.dtype)
+
+
 _REARRANGEMENTS = {
     *("__getitem__", "view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "expand"),
     *("transpose", "permute", "contiguous"),
@@ -19,8 +25,8 @@ _REARRANGEMENTS = {
 _CURVES: dict[str, tuple[Callable[[Tensor], Tensor], float, float]] = {
     "sigmoid": (logsigmoid, 0.0, 1.0),
     "special_expit": (logsigmoid, 0.0, 1.0),
-    "special_ndtr": (torch.special.log_ndtr, 0.0, 1.0),
-    "erf": (lambda x: torch.special.log_ndtr(x * math.sqrt(2)), -1.0, 2.0),
+    "special_ndtr": (_log_ndtr, 0.0, 1.0),
+    "erf": (lambda x: _log_ndtr(x * math.sqrt(2)), -1.0, 2.0),
 }
 # What arithmetic with a number does to an offset and a factor.
 _ARITHMETIC: dict[str, Callable[[float, float, float], tuple[float, float]]] = {

@@ -104,6 +104,16 @@ def test_a_fit_leaves_a_saturated_start(link, expected):
     assert result.params["w"].item() == pytest.approx(expected, abs=0.01)
 
 
+def test_a_probit_has_its_slope_far_in_the_tail():
+    def model():
+        w = pyro.sample("w", dist.Uniform(-1e6, 0.0))
+        pyro.sample("y", dist.Bernoulli(dist.Normal(0.0, 1.0).cdf(w)), obs=torch.tensor(1.0))
+
+    w = torch.tensor(-3e4, requires_grad=True)
+    inference.make_log_joint_fn(model)(w=w).backward()
+    assert w.grad.item() == pytest.approx(3e4, rel=1e-5)  # Mills' ratio tends to 1 / |w|
+
+
 @pytest.mark.parametrize("kind", ["bernoulli", "categorical", "one-hot"])
 def test_a_rare_cause_that_alone_explains_the_evidence_is_certain(kind):
     def model():
