@@ -2,7 +2,7 @@
 
 from inference.compiler.density import CompiledDensity, compile_density
 from inference.compiler.descent import Descent
-from inference.compiler.errors import Unsupported
+from inference.compiler.errors import Mismatch, Unsupported
 from inference.compiler.function import CompiledFunction, compile_function
 from inference.compiler.record import ReplayNoise
 
@@ -10,6 +10,7 @@ __all__ = [
     "CompiledDensity",
     "CompiledFunction",
     "Descent",
+    "Mismatch",
     "ReplayNoise",
     "Unsupported",
     "compile_density",

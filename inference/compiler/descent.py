@@ -13,7 +13,7 @@ from inference.compiler.agreement import agrees
 from inference.compiler.emit.buffers import aligned_zeros
 from inference.compiler.emit.machine import MachineCode
 from inference.compiler.emit.repeat import repeat_function
-from inference.compiler.errors import Unsupported
+from inference.compiler.errors import Mismatch, Unsupported
 from inference.compiler.ir import graph as g
 from inference.compiler.ir.graph import Node
 from inference.compiler.ir.index import Index
@@ -135,7 +135,7 @@ class Descent:
                 self._buffers[0].copy_(start)
                 values = torch.empty(1, dtype=torch.float64)
                 if not self._repeat(row[None], noise, values):
-                    raise Unsupported("a step left the compiled branch, or was not finite")
+                    raise Mismatch("a step left the compiled branch, or was not finite")
                 found = self._buffers[0]
                 _load(self._inputs, row)
                 with ReplayNoise(noise[0]):
@@ -151,7 +151,7 @@ class Descent:
                 if not agrees(
                     [values.numpy(), *ours], [_flat([value]).numpy(), *theirs], tolerance
                 ):
-                    raise Unsupported("the compiled step differs from torch's")
+                    raise Mismatch("the compiled step differs from torch's")
         finally:
             _load(self._tensors, before)
 

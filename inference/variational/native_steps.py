@@ -1,7 +1,6 @@
 """Gradient steps as native code, many at a time."""
 
 import math
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -104,8 +103,11 @@ class NativeSteps:
         return np.concatenate([losses, last])
 
 
-def compile_steps(steps: TorchSteps, data: Data, count: int) -> NativeSteps | None:
-    """Native steps in place of ``count`` of torch's, if they are possible and worth it."""
+def compile_steps(steps: TorchSteps, data: Data, count: int) -> tuple[NativeSteps | None, bool]:
+    """Native steps in place of ``count`` of torch's, if they are possible and worth it.
+
+    The flag tells whether another try, at better parameters, may succeed.
+    """
     parameters, adam = steps.pair.parameters, steps.optimizer
     model_run, _ = steps.pair.first_run
     network = parameters.layer_weights().intersection(steps.parameters)
@@ -116,12 +118,14 @@ def compile_steps(steps: TorchSteps, data: Data, count: int) -> NativeSteps | No
         # The compiler would refuse sparse data, but only after copying every parameter many times.
         or any(getattr(site["value"], "is_sparse_csr", False) for site in model_run.sites.values())
     ):
-        return None
-    # The checks must not move the run's own random stream.
-    with (
-        suppress(collector.load("inference.compiler").Unsupported, ValueError, RuntimeError),
-        seeded(0),
-        buffers_restored(parameters.modules.values()),
-    ):
-        return NativeSteps(steps, data, adam)
-    return None
+        return None, False
+    compiler = collector.load("inference.compiler")
+    try:
+        # The checks must not move the run's own random stream.
+        with seeded(0), buffers_restored(parameters.modules.values()):
+            return NativeSteps(steps, data, adam), False
+    except compiler.Mismatch:
+        # Far from the optimum, float32 saturates where the compiled float64 does not.
+        return None, steps.pair.dtype != torch.float64
+    except (compiler.Unsupported, ValueError, RuntimeError):
+        return None, False

@@ -46,6 +46,8 @@ LONGEST_HOLD = 3000  # steps for which a flow waits, in a run of known length
 NATIVE_BLOCK = 2000
 # A guide that keeps leaving the compiled branch is better off on torch.
 MOST_INTERRUPTIONS = 20
+# The step at which compiled code that differed from torch at the start is compared again.
+SECOND_TRY = 200
 
 
 @dataclass
@@ -118,6 +120,7 @@ class Training:
         if self.team:
             self.team.follow_first(self._tensors())
         self._native: NativeSteps | None = None
+        self._may_retry = False
         normals = [guide for guide in pair.autoguides if isinstance(guide, JointNormal)]
         self._has_flow = any(normal.flow_weights() for normal in normals)
         self._window = self._whole_epochs(MIN_WINDOW)
@@ -156,8 +159,8 @@ class Training:
     def _advance(self, step: int) -> np.ndarray:
         """Take one or more steps, but not past the next point at which something is decided."""
         # The first step is torch's: it makes the last checks, and fills the optimiser's averages.
-        if step == 1 and self._native is None:
-            self._compile()
+        if self._native is None and (step == 1 or (step == SECOND_TRY and self._may_retry)):
+            self._compile(step)
         if self._native and self._native.interruptions > MOST_INTERRUPTIONS:
             self._native = None
         self.fit.backend = "native" if self._native else "torch"
@@ -175,9 +178,11 @@ class Training:
         )
         return (self._native or self._torch).advance(controls)
 
-    def _compile(self) -> None:
+    def _compile(self, step: int) -> None:
         if self.compilable and not (self.callbacks or self.team):
-            self._native = compile_steps(self._torch, self.data, self._limit - 1)
+            self._native, self._may_retry = compile_steps(
+                self._torch, self.data, self._limit - step
+            )
 
     def _has_settled(self, step: int) -> bool:
         done, ends_window = False, step % self._window == 0
@@ -250,10 +255,12 @@ class Training:
         if not checkpoint.exists:
             return False
         self._advance(0)
-        self._compile()
+        self._compile(1)
         state = checkpoint.restore(self.fit)
         if len(self.fit.losses) > self._limit:
             raise checkpoint.refusal(f"it has taken {len(self.fit.losses)} steps already")
+        if self._may_retry and self.fit.backend == "native":
+            self._compile(len(self.fit.losses))
         if self._native and self.fit.backend == "native":
             self._native.interruptions = state["interruptions"]
         elif len(self.fit.losses) > 1:

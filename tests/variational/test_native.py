@@ -10,6 +10,7 @@ from pyro.infer.autoguide import AutoLowRankMultivariateNormal, AutoMultivariate
 
 import inference
 from inference.variational.adam import Adam
+from inference.variational.checkpoint import Checkpoint
 
 GENERATOR = torch.Generator().manual_seed(0)
 X = torch.randn(400, 2, generator=GENERATOR) @ torch.tensor([[1.0, 0.6], [0.0, 0.8]])
@@ -178,3 +179,30 @@ def test_an_autoguide_starts_a_flat_prior(guide):
 
     draws = fit(model, guide(model), Y).sample(Y, seed=0).posterior["mean"]
     assert draws.mean() == pytest.approx(Y.mean().item(), abs=0.25 / len(Y) ** 0.5)
+
+
+def saturating(x, y):
+    w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
+    with pyro.plate("data", len(x)):
+        pyro.sample("y", dist.Bernoulli(1 - torch.exp(-torch.exp(x @ w))), obs=y)
+
+
+def test_a_fit_that_saturates_at_first_is_compiled_later_and_resumes(tmp_path, monkeypatch):
+    data = saturating, None, 10 * X, (Y > 0).float()
+    whole = inference.fit(*data, progress=False, seed=0)
+    assert whole.backend == "native"
+    assert inference.fit(*data, steps=150, progress=False, seed=0).backend == "torch"
+    save = Checkpoint.save
+
+    def save_and_stop(self, fit, state):
+        if len(fit.losses) in (150, 400):
+            save(self, fit, state)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Checkpoint, "is_due", lambda *_: True)
+    monkeypatch.setattr(Checkpoint, "save", save_and_stop)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            inference.fit(*data, progress=False, seed=0, checkpoint=tmp_path / "run")
+    again = inference.fit(*data, progress=False, seed=0, checkpoint=tmp_path / "run")
+    assert again.backend == "native" and np.array_equal(again.losses, whole.losses)
