@@ -4,17 +4,15 @@ import math
 
 from inference.program.arguments import non_finite_entries
 from inference.program.errors import ModelError, at_index, is_rejection
-from inference.program.probe import Known, Probe
+from inference.program.probe import WIDTHS, Known, Probe
 from inference.program.run import Program
-
-_ATTEMPTS = 8
 
 
 def find_finite_run(program: Program, known: Known) -> Probe:
     """The first run with a finite density, or failing that one with a density of zero."""
     fallback: Probe | None = None
     failure: Exception | None = None
-    for attempt in range(_ATTEMPTS):
+    for attempt in range(len(WIDTHS)):
         probe = Probe(program, known, attempt)
         try:
             probe.run()
@@ -43,7 +41,7 @@ def find_finite_run(program: Program, known: Known) -> Probe:
         return fallback
     if isinstance(failure, ModelError):
         raise failure
-    raise ModelError(f"The model failed at each of {_ATTEMPTS} points: {failure}") from failure
+    raise ModelError(f"The model failed at each of {len(WIDTHS)} points: {failure}") from failure
 
 
 def can_fill_nan(program: Program, known: Known, probe: Probe) -> bool:

@@ -39,6 +39,10 @@ from inference.program.sites import (
 )
 from inference.program.transforms import bijection, unconstrained_shape
 
+# Of the box round zero in unconstrained space, or None for a draw from the prior. The narrow ones
+# are for covariates so large that a rate overflows elsewhere.
+WIDTHS = (1.0, None, 3.0, None, 5.0, None, 7.0, None, 1e-3, 1e-6)
+
 
 class Known:
     """What the caller supplied for every attempt."""
@@ -53,7 +57,7 @@ class Known:
 
 
 class Probe(Run):
-    """A run that checks each site. Odd attempts draw from the prior, even ones near zero."""
+    """A run that checks each site, at the point that `attempt` picks from `WIDTHS`."""
 
     # The point is arbitrary, so a constraint that fails here need not be the model's fault.
     validate = False
@@ -165,7 +169,8 @@ class Probe(Run):
         given = self.known.values.get(name)
         if given is not None and given.shape == shape:
             return given
-        if transform is None or self.attempt % 2:
+        width = WIDTHS[self.attempt]
+        if transform is None or width is None:
             try:
                 return fn.sample(*msg["args"], **msg["kwargs"])
             except RuntimeError as error:
@@ -178,7 +183,7 @@ class Probe(Run):
         parameters = (item for item in vars(unwrap(fn)).values() if isinstance(item, Tensor))
         device = next((item.device for item in parameters), self.device)
         noise = torch.rand(self.unconstrained_shapes[name], device=device) - 0.5
-        return transform(noise * (1 + self.attempt))
+        return transform(noise * (width or 1))
 
     def observed(self, msg: Message) -> None:
         fn, value = msg["fn"], msg["value"]

@@ -25,6 +25,20 @@ def the_warning(model, *args, **options):
     return post, str(warning.message)
 
 
+def test_a_poisson_regression_on_huge_covariates_starts():
+    x = np.linspace(-5e4, 5e4, 200)
+    y = np.random.default_rng(0).poisson(np.exp(x / 5e4))
+
+    def model(x, y):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Poisson((w * x).exp()), obs=y)
+
+    grid = np.linspace(0, 2, 2001)
+    weights = np.exp(stats.poisson.logpmf(y, np.exp(grid[:, None] * x / 5e4)).sum(1))
+    assert_mean(sample(model, x, y).posterior["w"].values * 5e4, np.average(grid, weights=weights))
+
+
 def test_a_support_that_depends_on_another_latent():
     def model():
         a = pyro.sample("a", dist.Uniform(1.0, 5.0))
