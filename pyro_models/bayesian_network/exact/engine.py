@@ -88,7 +88,7 @@ class Exact:
         self, question: int, evidence: Evidence, targets: Sequence[int], width: int
     ) -> np.ndarray:
         answers, logs = self._answer(question, evidence, targets, width)
-        if -math.inf in logs:
+        if _total(logs) == -math.inf:
             raise self._impossible(evidence, int(logs.argmin()))
         return answers
 
@@ -109,7 +109,7 @@ class Exact:
         distinct, back = _distinct_rows(codes) if len(codes) > 1 else (codes, None)
         job = _Job(net, question, chosen, evidence.columns, distinct, evidence.cut)
         answers, logs = _run(job, order, width, _WORK_PER_TRY, _ROWS_PER_CALL)
-        if math.isnan(logs.sum()):
+        if math.isnan(_total(logs)):
             left = np.flatnonzero(np.isnan(logs))
             missing = job.codes[left] == MISSING
             for group in np.split(left, np.flatnonzero(np.diff(missing, axis=0).any(1)) + 1):
@@ -141,6 +141,11 @@ class Exact:
         )
 
 
+def _total(logs: np.ndarray) -> float:
+    """For a single case, NumPy's sum would take a tenth of a small query's time."""
+    return logs.item() if len(logs) == 1 else logs.sum()
+
+
 def _distinct_rows(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct rows, sorted by their missing cells and then their states, and the way back."""
     keys = np.hstack([codes == MISSING, codes, np.zeros((len(codes), 1), bool)], dtype=np.int32)
@@ -157,10 +162,13 @@ def _run(
     rows_per_call: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     answers, logs = np.zeros((len(job.codes), width)), np.empty(len(job.codes))
+    if len(logs) <= rows_per_call:
+        rows.answer_rows(*job, order, work_limit, answers, logs)
+        return answers, logs
     for start in range(0, len(logs), rows_per_call):
         part = slice(start, start + rows_per_call)
-        codes = job.codes[part]
-        rows.answer_rows(*job[:4], codes, job.cut, order, work_limit, answers[part], logs[part])
+        piece = job._replace(codes=job.codes[part])
+        rows.answer_rows(*piece, order, work_limit, answers[part], logs[part])
     return answers, logs
 
 
