@@ -48,10 +48,14 @@ def children_time() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
+def rounded(number: float) -> str:
+    return f"{number:,.0f}" if number >= 10 else f"{number:.2g}"
+
+
 def cells(size: str, times: dict[str, float]) -> list[str]:
     ours = times["ours"]
-    ratios = (f"{peer} {time / ours:.2f}" for peer, time in times.items() if peer != "ours")
-    return [size, f"{ours:,.0f}" if ours >= 100 else f"{ours:.3g}", ", ".join(ratios)]
+    ratios = (f"{peer} {rounded(time / ours)}" for peer, time in times.items() if peer != "ours")
+    return [size, rounded(ours), ", ".join(ratios)]
 
 
 def import_rows() -> Iterator[str]:
