@@ -32,8 +32,8 @@ _COUNTS = (
     dist.ZeroInflatedPoisson,
     dist.ZeroInflatedNegativeBinomial,
 )
-# Under this count float32 errs by about 0.001 nats. With many entries, it pays to look.
-_SMALL_COUNT, _MANY_ENTRIES = 1000, 4096
+LARGEST_FLOAT32_COUNT = 1000  # up to here, float32 errs by about 0.001 nats
+_MANY_ENTRIES = 4096  # from here, it pays to look whether the counts are that small
 CORRECTING = ContextVar("correcting", default=True)
 
 
@@ -135,7 +135,7 @@ def _score_counts(fn: Any, value: Tensor) -> Tensor:
 def _is_small(part: Any) -> bool:
     if isinstance(part, distributions.Distribution):
         return all(map(_is_small, vars(part).values()))
-    return not isinstance(part, Tensor) or bool(part.detach().amax() < _SMALL_COUNT)
+    return not isinstance(part, Tensor) or bool(part.detach().amax() < LARGEST_FLOAT32_COUNT)
 
 
 def _widened(part: Any) -> Any:

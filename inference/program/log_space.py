@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Beta, Dirichlet, Gamma
 
 
 def log_standard_gamma(concentration: Tensor) -> Tensor:
@@ -68,3 +69,25 @@ class LogSpaceTensor(Tensor):
         if self._knows_log():
             value.remember_log(self._log_value.detach().clone())
         return value
+
+
+def _gamma(fn: Gamma, sample_shape: Any = ()) -> Tensor:
+    concentration = fn.concentration.expand(fn._extended_shape(sample_shape))
+    return LogSpaceTensor.from_log(log_standard_gamma(concentration) - fn.rate.log())
+
+
+def _dirichlet(fn: Dirichlet, sample_shape: Any = ()) -> Tensor:
+    concentration = fn.concentration.expand(fn._extended_shape(sample_shape))
+    return simplex_draw(log_standard_gamma(concentration))
+
+
+def _beta(fn: Beta, sample_shape: Any = ()) -> Tensor:
+    return _dirichlet(fn._dirichlet, sample_shape)[..., 0]
+
+
+# By the `rsample` of torch's that each stands in for.
+SAMPLERS: dict[Any, Callable[..., Tensor]] = {
+    Gamma.rsample: _gamma,
+    Dirichlet.rsample: _dirichlet,
+    Beta.rsample: _beta,
+}

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from inference.program.callers import calling_frame, module_of
 from inference.program.errors import ModelError
-from inference.program.log_space import log_standard_gamma, simplex_draw
+from inference.program.log_space import SAMPLERS
 from inference.program.sites import unwrap
 
 _CHUNK_BYTES = 2**26
@@ -48,11 +48,8 @@ def draw(fn: Any, shape: tuple[int, ...]) -> Tensor:
     if base.batch_shape + base.event_shape != shape:
         base = base.expand(torch.Size(shape[: len(shape) - len(base.event_shape)]))
     # Their own samplers have no batching rule, and underflow at small concentrations.
-    if getattr(type(base), "rsample", None) is Dirichlet.rsample:
-        return simplex_draw(log_standard_gamma(base.concentration))
-    if getattr(type(base), "rsample", None) is Beta.rsample:
-        pair = torch.stack([base.concentration1, base.concentration0], -1)
-        return simplex_draw(log_standard_gamma(pair))[..., 0]
+    if (sampler := getattr(type(base), "rsample", None)) in (Dirichlet.rsample, Beta.rsample):
+        return SAMPLERS[sampler](base)
     return base.sample()
 
 

@@ -13,6 +13,7 @@ from inference.program import ModelError, check_names, map_draws, seeded
 from inference.program.vectorise import draws_with_torch_alone
 from inference.results import check_memory, to_arviz
 from inference.results.module_state import capture
+from inference.results.posterior import dense_data
 from inference.variational.batches import cover
 from inference.variational.enumeration import Enumeration
 from inference.variational.pair import Pair
@@ -48,9 +49,8 @@ def draw_posterior(
             module_state = capture(pair.given_model, pair.inspection, registered)
     observed = {
         name: value
-        for name, value in pair.inspection.observed_data.items()
-        if value.layout is torch.strided
-        and all(frame.size == frame.full_size for frame in pair.inspection.sites[name].plates)
+        for name, value in dense_data(pair.inspection).items()
+        if all(frame.size == frame.full_size for frame in pair.inspection.sites[name].plates)
     }
     return to_arviz(
         {
@@ -168,13 +168,12 @@ class _Drawer:
         with pair.on(self.batch), SetValues(given):
             guide_run = record(pair.guide, args, kwargs)
             for name, site in latents(guide_run.sites).items():
-                # A guide may pad a site with axes of size one, as torch.zeros(1) does a scalar.
                 declared = pair.inspection.sites.get(name)
+                if declared is None and self.keeps_all and not site["infer"].get("is_auxiliary"):
+                    raise _in_some_draws(name)
+                # A guide may pad a site with axes of size one, as torch.zeros(1) does a scalar.
                 if declared and site["value"].dim() != len(declared.shape):
                     site["value"] = site["value"].reshape(declared.shape)
-            for name, site in latents(guide_run.sites).items() if self.keeps_all else ():
-                if name not in pair.inspection.sites and not site["infer"].get("is_auxiliary"):
-                    raise _in_some_draws(name)
             if pair.guide_runs_model or not self.needs_model:
                 return guide_run.sites
             drawn = {**guide_run.plates, **latents(guide_run.sites)}

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from pyro.poutine.messenger import Messenger
-from torch import Tensor
-from torch.distributions import Beta, Dirichlet, Gamma
+from torch.distributions import Beta, Gamma
 
 from inference.program.corrections import CORRECTING
-from inference.program.log_space import LogSpaceTensor, log_standard_gamma, simplex_draw
+from inference.program.log_space import SAMPLERS, LogSpaceTensor
 from inference.program.sites import Message, replace_base, unwrap
 from inference.variational.sites import Site, Sites
 
@@ -57,33 +56,12 @@ class _LogSpaceDraws(Messenger):
             return
         base = unwrap(msg["fn"])
         sampler = getattr(type(base), "rsample", None)
-        if msg["value"] is not None or sampler not in _SAMPLERS or not base.has_rsample:
+        if msg["value"] is not None or sampler not in SAMPLERS or not base.has_rsample:
             return
         shapes = base._dirichlet.concentration if isinstance(base, Beta) else base.concentration
         if (shapes < _SMALL).any() and not (
             isinstance(base, Gamma) and self.reads_floor(msg["name"])
         ):
             exact = copy.copy(base)
-            exact.rsample = partial(_SAMPLERS[sampler], base)
+            exact.rsample = partial(SAMPLERS[sampler], base)
             msg["fn"] = replace_base(msg["fn"], exact)
-
-
-def _gamma(fn: Gamma, sample_shape: Any = ()) -> Tensor:
-    concentration = fn.concentration.expand(fn._extended_shape(sample_shape))
-    return LogSpaceTensor.from_log(log_standard_gamma(concentration) - fn.rate.log())
-
-
-def _dirichlet(fn: Dirichlet, sample_shape: Any = ()) -> Tensor:
-    concentration = fn.concentration.expand(fn._extended_shape(sample_shape))
-    return simplex_draw(log_standard_gamma(concentration))
-
-
-def _beta(fn: Beta, sample_shape: Any = ()) -> Tensor:
-    return _dirichlet(fn._dirichlet, sample_shape)[..., 0]
-
-
-_SAMPLERS: dict[Any, Callable[..., Tensor]] = {
-    Gamma.rsample: _gamma,
-    Dirichlet.rsample: _dirichlet,
-    Beta.rsample: _beta,
-}

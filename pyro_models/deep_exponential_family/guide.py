@@ -42,7 +42,7 @@ class GammaFactor(nn.Module):
         self.raw_mean: Any = nn.UninitializedParameter(requires_grad=False)
 
     @torch.no_grad()
-    def start(self, shape: tuple[int, int], mean: Tensor | float) -> None:
+    def start(self, shape: tuple[int, int], mean: float) -> None:
         """Create the parameters: concentrations one above the floor, means around ``mean``."""
         self.raw_concentration.materialize(shape)
         self.raw_concentration.normal_(0, 0.1 / _GAIN).add_(_unconstrained(1.0))

@@ -10,10 +10,8 @@ from torch.distributions import constraints
 from torch.nn.functional import pad
 
 from inference.program.callers import is_watched
+from inference.program.corrections import LARGEST_FLOAT32_COUNT
 from pyro_models.distributions.kernels import FUSED_FROM, as_array
-
-# A count k has terms of size k log(k) that nearly cancel; up to here float32 loses under 1e-3.
-_LARGEST_FLOAT32_COUNT = 1000
 
 
 class Poisson(dist.Poisson):
@@ -110,7 +108,7 @@ def _log_factorials(counts: Tensor) -> Tensor:
 
 def _sparse_log_prob(loadings: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     dtype, values = loadings.dtype, counts.values()
-    if len(values) and values.max() > _LARGEST_FLOAT32_COUNT:
+    if len(values) and values.max() > LARGEST_FLOAT32_COUNT:
         loadings, weights = loadings.double(), weights.double()
     values = values.to(loadings.dtype)
     # The floor keeps a stored zero, or a rate that has underflowed, from giving NaN.
